@@ -1,0 +1,1 @@
+"""Governance for an existing Apache Iceberg REST catalog."""
