@@ -1,0 +1,125 @@
+"""The whole contract between iceveil and its plugins.
+
+A plugin is a class, named by an entry point in `iceveil.identity`, `iceveil.policy` or `iceveil.audit`. Its
+attribute `options_model` is a subclass of `Options`, and its constructor takes an instance of that. It may have
+`async start(context)` and `async close()`.
+
+The constructor reads the plugin's own files, in a thread, and raises `ConfigError`. `iceveil check` starts identity
+and policy plugins with no network, so their `start` must not need one. An entry point in `iceveil.commands` names a
+click command.
+"""
+
+from iceveil.api.audit import AuditRecord, AuditSink, Outcome
+from iceveil.api.commands import Deployment, pass_deployment
+from iceveil.api.context import Context
+from iceveil.api.errors import (
+    BadRequest,
+    ConfigError,
+    Conflict,
+    ExpressionError,
+    Problem,
+    Refusal,
+    Unauthenticated,
+    Unavailable,
+)
+from iceveil.api.identity import EXTERNAL_ROLE, Credential, CredentialChecker, IdentityPlugin, Principal
+from iceveil.api.names import Name, Pattern, fold_case, format_name, parse_name
+from iceveil.api.options import (
+    ColumnName,
+    Document,
+    Duration,
+    OneOrMore,
+    Options,
+    RelativePath,
+    Size,
+    TableName,
+    TablePattern,
+    Text,
+    Url,
+    parse_duration,
+)
+from iceveil.api.policy import (
+    AccessRequest,
+    Action,
+    ActionResult,
+    ActionServer,
+    Change,
+    Decision,
+    Denial,
+    Enricher,
+    Inventoried,
+    Inventory,
+    Json,
+    PolicyKind,
+    PolicyPlugin,
+    Privilege,
+    Resource,
+    Restriction,
+    Reviewer,
+    Rule,
+    Table,
+)
+from iceveil.api.validation import did_you_mean, validate
+from iceveil.api.yaml_files import load_yaml, read_yaml
+
+__all__ = [
+    "EXTERNAL_ROLE",
+    "AccessRequest",
+    "Action",
+    "ActionResult",
+    "ActionServer",
+    "AuditRecord",
+    "AuditSink",
+    "BadRequest",
+    "Change",
+    "ColumnName",
+    "ConfigError",
+    "Conflict",
+    "Context",
+    "Credential",
+    "CredentialChecker",
+    "Decision",
+    "Denial",
+    "Deployment",
+    "Document",
+    "Duration",
+    "Enricher",
+    "ExpressionError",
+    "IdentityPlugin",
+    "Inventoried",
+    "Inventory",
+    "Json",
+    "Name",
+    "OneOrMore",
+    "Options",
+    "Outcome",
+    "Pattern",
+    "PolicyKind",
+    "PolicyPlugin",
+    "Principal",
+    "Privilege",
+    "Problem",
+    "Refusal",
+    "RelativePath",
+    "Resource",
+    "Restriction",
+    "Reviewer",
+    "Rule",
+    "Size",
+    "Table",
+    "TableName",
+    "TablePattern",
+    "Text",
+    "Unauthenticated",
+    "Unavailable",
+    "Url",
+    "did_you_mean",
+    "fold_case",
+    "format_name",
+    "load_yaml",
+    "parse_duration",
+    "parse_name",
+    "pass_deployment",
+    "read_yaml",
+    "validate",
+]

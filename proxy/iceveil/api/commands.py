@@ -1,0 +1,41 @@
+"""What a plugin's `iceveil` subcommand needs from the configuration."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import click
+
+from iceveil.api.options import Options
+
+O = TypeVar("O", bound=Options)  # noqa: E741
+
+
+class Deployment(Protocol):
+    @property
+    def public_url(self) -> str: ...
+
+    def options(self, model: type[O]) -> dict[str, O]:
+        """The options of each configured plugin that has this options model, by the entry's name."""
+
+
+def pass_deployment(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a click command the option `--config`, and a `Deployment` as its first argument.
+
+    The file is read when the `Deployment` is first used. `iceveil` prints a `ConfigError` and exits with 2.
+    """
+
+    @click.option(
+        "--config",
+        type=click.Path(path_type=Path),
+        envvar="ICEVEIL_CONFIG",
+        default="iceveil.yaml",
+        help="The configuration file. Default: $ICEVEIL_CONFIG, then ./iceveil.yaml.",
+    )
+    @wraps(command)
+    def with_deployment(config: Path, **arguments: Any) -> None:
+        open_deployment: Callable[[Path], Deployment] = click.get_current_context().obj
+        command(open_deployment(config), **arguments)
+
+    return with_deployment

@@ -1,0 +1,50 @@
+"""How a plugin is made, started and closed, and what the core lends it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal, Protocol
+
+from aiohttp import ClientSession
+from prometheus_client import Counter, Gauge
+
+from iceveil.api.policy import Json, Resource, Table
+
+
+class Context(Protocol):
+    """Given to a plugin's `start`. A failed catalog call raises `Refusal`."""
+
+    @property
+    def http(self) -> ClientSession:
+        """Shared and pooled. It trusts `upstream.ca_file` too, and keeps no cookies."""
+
+    @property
+    def catalog_uri(self) -> str: ...
+
+    @property
+    def decision_ttl(self) -> float:
+        """For how many seconds a remote answer may be reused."""
+
+    def check_expression(self, sql: str, dialect: Literal["iceveil", "trino"] = "iceveil") -> None:
+        """Raise `ExpressionError` unless the core can run this SQL."""
+
+    def seal(self, value: bytes) -> str:
+        """Encrypt and sign, so that only this plugin, in any replica, can open the result."""
+
+    def unseal(self, sealed: str) -> bytes | None: ...
+
+    def counter(self, name: str, description: str, labels: Sequence[str] = ()) -> Counter:
+        """The metric `iceveil_<name>`, made on first use. No label may hold what a caller can make up."""
+
+    def gauge(self, name: str, description: str, labels: Sequence[str] = ()) -> Gauge:
+        """As `counter`. With several workers, a scrape shows the highest live value."""
+
+    async def load_table(self, resource: Resource) -> Table | None:
+        """Load as the proxy, past every policy. None if there is no such table."""
+
+    async def create_table(self, resource: Resource, request: Json) -> Table:
+        """Create as the proxy, and the namespace too. `request` is Iceberg's CreateTableRequest without `name`."""
+
+    async def commit_table(self, resource: Resource, requirements: Sequence[Json], updates: Sequence[Json]) -> Table:
+        """Commit as the proxy, once and unreviewed. Raises `Conflict` if a requirement fails."""
+
+    async def storage_settings(self, resource: Resource) -> Mapping[str, str]:
+        """PyIceberg FileIO settings with which the proxy reaches this table's files."""

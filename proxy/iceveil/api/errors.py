@@ -1,0 +1,65 @@
+"""The two ways to say no: to a caller, and to whoever wrote the configuration."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+class Refusal(Exception):
+    """Ends a request. The message goes to the caller and the audit trail, so it holds no secret or cell value."""
+
+    status = 403
+    error_type = "ForbiddenException"
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.message = message
+
+
+class BadRequest(Refusal):
+    status = 400
+    error_type = "BadRequestException"
+
+
+class Unauthenticated(Refusal):
+    status = 401
+    error_type = "NotAuthorizedException"
+
+
+class Conflict(Refusal):
+    """A commit lost a race. Nothing was changed."""
+
+    status = 409
+    error_type = "CommitFailedException"
+
+
+class Unavailable(Refusal):
+    """Something that the answer depends on is down or full. Trying again later may work."""
+
+    status = 503
+    error_type = "ServiceUnavailableException"
+
+
+class ExpressionError(ValueError):
+    """Policy SQL that iceveil cannot parse or does not support."""
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """One mistake in a file: where it is, what is wrong, and how to mend it."""
+
+    file: str
+    key: str
+    message: str
+    hint: str | None = None
+
+    def __str__(self) -> str:
+        where = ": ".join(part for part in (self.file, self.key) if part)
+        return f"{where}: {self.message}" + (f" ({self.hint})" if self.hint else "")
+
+
+class ConfigError(Exception):
+    """Every problem found in the configuration, reported together."""
+
+    def __init__(self, problems: Iterable[Problem]) -> None:
+        self.problems = tuple(problems)
+        super().__init__("\n".join(map(str, self.problems)))

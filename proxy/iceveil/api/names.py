@@ -1,0 +1,101 @@
+"""Dotted names, and the patterns that policies use for tables."""
+
+import re
+import unicodedata
+from dataclasses import dataclass
+from functools import lru_cache
+
+Name = tuple[str, ...]
+
+_PART = r'"(?:[^"]|"")+"|[^."]+'
+_NAME = re.compile(rf"(?:{_PART})(?:\.(?:{_PART}))*")
+_END = "\x00"  # Ends each part when a name is matched as one string; no name may hold it.
+
+
+def _split(text: str) -> list[str]:
+    if not _NAME.fullmatch(text) or _END in text:
+        raise ValueError(f'{text!r} is not a dotted name such as sales.orders or sales."a.b"')
+    parts = re.findall(_PART, text)
+    if any(part != part.strip() for part in parts):
+        raise ValueError(f"{text!r} has a space around a part; remove it, or put the part in double quotes")
+    return parts
+
+
+def _unquote(part: str) -> str:
+    return part[1:-1].replace('""', '"') if part.startswith('"') else part
+
+
+def parse_name(text: str) -> Name:
+    """Split `a."b.c"` into its parts. Raises ValueError if the text is no dotted name."""
+    return tuple(map(_unquote, _split(text)))
+
+
+def format_name(name: Name) -> str:
+    """The inverse of `parse_name`."""
+    return ".".join('"' + p.replace('"', '""') + '"' if re.search(r'[."*,]|^\s|\s$', p) else p for p in name)
+
+
+def fold_case(text: str) -> str:
+    """One spelling for all that a catalog or engine may take to be the same name."""
+    return text.lower().strip() if text.isascii() else unicodedata.normalize("NFKC", text).casefold().strip()
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    """A table name in which `*` matches within one part and `**` any depth. A quoted part is literal."""
+
+    text: str
+
+    def __post_init__(self) -> None:
+        _part_regexes(self.text, any_case=False)
+
+    @property
+    def is_exact(self) -> bool:
+        return len(self.literal_prefix) == len(_split(self.text))
+
+    @property
+    def literal_prefix(self) -> Name:
+        """The parts before the first wildcard."""
+        parts = _split(self.text)
+        wild = (i for i, part in enumerate(parts) if "*" in part and not part.startswith('"'))
+        return tuple(map(_unquote, parts[: next(wild, len(parts))]))
+
+    def matches(self, name: Name, *, any_case: bool = False) -> bool:
+        """Restrictions match in any letter case, and grants exactly."""
+        parts = map(fold_case, name) if any_case else name
+        return _whole(self.text, any_case).fullmatch("".join(part + _END for part in parts)) is not None
+
+    def can_match_inside(self, namespace: Name) -> bool:
+        """Whether some table at any depth below the namespace would match."""
+        regexes = _part_regexes(self.text, any_case=False)
+        for regex, level in zip(regexes, namespace, strict=False):
+            if regex is None:
+                return True
+            if not re.fullmatch(regex, level):
+                return False
+        return len(regexes) > len(namespace)
+
+
+def _part_regexes(text: str, *, any_case: bool) -> list[str | None]:
+    """A regular expression for each part, or None for `**`."""
+    regexes: list[str | None] = []
+    for part in _split(text):
+        literal = fold_case(_unquote(part)) if any_case else _unquote(part)
+        if part.startswith('"'):
+            regexes.append(re.escape(literal))
+        elif part == "**":
+            regexes.append(None)
+        elif "**" in part:
+            raise ValueError(f"in {text!r}, ** must be a whole part, as in sales.**")
+        else:
+            regexes.append(f"[^{_END}]*".join(map(re.escape, literal.split("*"))))
+    return regexes
+
+
+@lru_cache(maxsize=65536)
+def _whole(text: str, any_case: bool) -> re.Pattern[str]:
+    regexes = _part_regexes(text, any_case=any_case)
+    any_depth = f"(?:[^{_END}]*{_END})*"
+    body = "".join(any_depth if regex is None else regex + _END for regex in regexes)
+    # `sales.**` is what lies inside sales, and not a table that is itself called sales.
+    return re.compile(body[:-1] + "+" if regexes[-1] is None else body)

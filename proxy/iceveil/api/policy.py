@@ -1,0 +1,219 @@
+"""What a caller may do and see: the contract of policy plugins."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Literal, Protocol, runtime_checkable
+
+from iceveil.api.identity import Principal
+from iceveil.api.names import Name, format_name
+
+Json = Mapping[str, Any]
+
+
+class Privilege(StrEnum):
+    READ = "read"
+    WRITE = "write"
+    """Change a table's rows. Includes `read`."""
+    MANAGE = "manage"
+    """Create, drop, rename and alter."""
+    LOCATE = "locate"
+    """Register a table or choose its location. As strong as reading the bucket."""
+
+
+class PolicyKind(StrEnum):
+    MASKING_POLICY = "MASKING_POLICY"
+    ROW_ACCESS_POLICY = "ROW_ACCESS_POLICY"
+    HIDDEN_COLUMN = "HIDDEN_COLUMN"
+    MARKING = "MARKING"
+    DENY = "DENY"
+
+
+@dataclass(frozen=True, slots=True)
+class Resource:
+    """A table, view or namespace, as the caller spelled it."""
+
+    name: Name
+    """The namespace's levels and then, for a table or view, its own name."""
+    kind: Literal["table", "view", "namespace"] = "table"
+    warehouse: str | None = None
+    """None if the configuration names no warehouse; in calls to the context, None is the first one."""
+
+    def __str__(self) -> str:
+        return format_name(self.name)
+
+
+@dataclass(frozen=True, slots=True)
+class Table:
+    """A table as the catalog has it now, with every snapshot."""
+
+    metadata: Json
+    """The table metadata in Iceberg's JSON form. It is shared: never change it."""
+    metadata_location: str | None = None
+
+    @property
+    def uuid(self) -> str:
+        return str(self.metadata.get("table-uuid", ""))
+
+    @property
+    def schemas(self) -> list[Json]:
+        return list(self.metadata.get("schemas") or [self.metadata["schema"]])
+
+    @property
+    def schema(self) -> Json:
+        current = self.metadata.get("current-schema-id")
+        return next((schema for schema in self.schemas if schema.get("schema-id") == current), self.schemas[-1])
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class AccessRequest:
+    principal: Principal
+    resource: Resource
+    privileges: frozenset[Privilege]
+    """Those that the core needs to know about. On a namespace, `read` means that it is listed."""
+    table: Table | None = None
+    """None for a view, a namespace, a table that does not exist, and a name in a list."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Restriction:
+    """A row filter, mask or hidden column. The core folds it with the caller's identity to see if it applies."""
+
+    kind: PolicyKind
+    name: str
+    expression: str | None = None
+    """SQL; None for a hidden column."""
+    dialect: Literal["iceveil", "trino"] = "iceveil"
+    column: Name | None = None
+    """The path of the masked or hidden column; None for a row filter."""
+    attached_by: Literal["exact", "glob", "tag"] = "exact"
+    """Ranks one plugin's masks on a column, in this order."""
+    optional: bool = False
+    """Skip a table that never had the column, instead of refusing the read."""
+    except_roles: frozenset[str] = frozenset()
+    shadow: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Denial:
+    """A rule that bars some callers from the resource altogether."""
+
+    name: str
+    reason: str
+    kind: PolicyKind = PolicyKind.DENY
+    applies: bool = True
+    """False if this caller passed it."""
+    shadow: bool = False
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Decision:
+    """One plugin's answer. The empty decision abstains.
+
+    Return the restrictions and denials that spare this caller too, where they are known: they are audited as
+    evaluated, and they let the core refuse a rename that would lose one.
+    """
+
+    privileges: frozenset[Privilege] = frozenset()
+    denials: tuple[Denial, ...] = ()
+    restrictions: tuple[Restriction, ...] = ()
+
+
+@runtime_checkable
+class PolicyPlugin(Protocol):
+    async def decide(self, request: AccessRequest) -> Decision:
+        """An exception, a time-out or any other value refuses the request."""
+
+
+@runtime_checkable
+class Enricher(Protocol):
+    """Optional for policy plugins: adds roles and tags, which every plugin then sees."""
+
+    async def enrich(self, principal: Principal) -> Principal: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Change:
+    """A write to a table that the grants allow, before it is forwarded."""
+
+    kind: Literal["create", "register", "commit", "rename", "drop"]
+    principal: Principal
+    resource: Resource
+    body: Json
+    """The request's JSON. For a transaction, this table's entry of `table-changes`."""
+    table: Table | None = None
+    """None if the table does not exist yet, as in the commit that ends a staged create."""
+    destination: Resource | None = None
+
+
+@runtime_checkable
+class Reviewer(Protocol):
+    """Optional for policy plugins."""
+
+    async def review(self, change: Change) -> Json | None:
+        """Raise `Refusal` to stop the change. For a create or commit, return a new body to amend it."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Rule:
+    """One restriction or denial on one table pattern, as configured."""
+
+    kind: PolicyKind
+    name: str
+    table: str
+    warehouse: str | None = None
+    subject: str | None = None
+    """What else tells it from its siblings: the column, or the user or role that is denied."""
+    restriction: Restriction | None = None
+    shadow: bool = False
+    except_roles: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Inventory:
+    revision: str
+    """Changes whenever the policies do."""
+    files: tuple[Path, ...] = ()
+    """When one changes, the core starts a new instance of the plugin and closes this one."""
+    rules: tuple[Rule, ...] = ()
+
+
+@runtime_checkable
+class Inventoried(Protocol):
+    """Optional for policy plugins: enables hot reload, `iceveil check --catalog` and `iceveil doctor`."""
+
+    def inventory(self) -> Inventory: ...
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Action:
+    """An authenticated `POST /iceveil/v1/<plugin>/<name>`. The core audits it; the plugin authorises it."""
+
+    name: str
+    principal: Principal
+    body: Json
+    resource: Resource | None = None
+    """From the body's `table` (a dotted name) and `warehouse`, if it has them."""
+    table: Table | None = None
+    privileges: frozenset[Privilege] = frozenset()
+    """What the caller is granted on that table, before any denial."""
+    denials: tuple[Denial, ...] = ()
+    """Those that apply to the caller. One of the kind DENY has already refused the request."""
+    restricted: bool = False
+    """A mask, filter or hidden column applies: show the caller nothing that it would hide."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ActionResult:
+    body: Json
+    audit: Mapping[str, str] | None = None
+    """Added to the audit record's `additional_properties`."""
+
+
+@runtime_checkable
+class ActionServer(Protocol):
+    """Optional for policy plugins."""
+
+    async def act(self, action: Action) -> ActionResult:
+        """Raise `Refusal` if the caller may not, and `BadRequest` for an unknown action."""

@@ -1,0 +1,136 @@
+"""Reads a YAML file as its author meant it, or says why it cannot.
+
+Every scalar stays text until a model types it, so `no`, `123` and `010` are good role names.
+"""
+
+import codecs
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel
+
+from iceveil.api.errors import ConfigError, Problem
+from iceveil.api.validation import validate
+
+M = TypeVar("M", bound=BaseModel)
+
+_REFERENCE = re.compile(r"\$(\$?)\{([^}]*)\}")
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+_INVISIBLE = re.compile("[\u00a0\u200b\u200e\u200f\u2060\ufeff]")
+_MAX_NODES = 2_000_000
+
+
+def load_yaml(path: Path, model: type[M]) -> M:
+    """Read and validate a file. Raises `ConfigError` with every problem in it."""
+    data, problems = read_yaml(path)
+    return validate(model, data, path, known=problems)
+
+
+def read_yaml(path: Path) -> tuple[Any, list[Problem]]:
+    """Plain data with `${…}` filled in, and the problems that did not stop the reading."""
+    try:
+        root = yaml.compose(_decode(path), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    except yaml.YAMLError as error:
+        raise ConfigError([_syntax_problem(path, error)]) from None
+    if root is None:
+        raise ConfigError([Problem(str(path), "", "the file is empty", "write `version: 1` if that is meant")])
+    reader = _Reader(path)
+    try:
+        return reader.read(root, ""), reader.problems
+    except RecursionError:
+        raise ConfigError([Problem(str(path), "", "an alias refers to itself, or repeats too much")]) from None
+
+
+def _decode(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+        return raw.decode("utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+    except OSError as error:
+        raise ConfigError([Problem(str(path), "", f"cannot be read: {error.strerror}")]) from None
+    except UnicodeDecodeError as error:
+        line = error.object[: error.start].count(b"\n") + 1
+        raise ConfigError([Problem(str(path), f"line {line}", "is not UTF-8", "save the file as UTF-8")]) from None
+
+
+def _syntax_problem(path: Path, error: yaml.YAMLError) -> Problem:
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return Problem(str(path), "", "holds a control character", "save the file as UTF-8 text")
+    # Not str(error): that quotes the line, which may hold a secret.
+    message = ", ".join(filter(None, (error.context, error.problem)))
+    hint = "indent with spaces, not tabs, and quote a value that holds `: ` or ` #` or starts with * & ' \" [ or {"
+    return Problem(str(path), f"line {error.problem_mark.line + 1}", f"not valid YAML: {message}", hint)
+
+
+@dataclass
+class _Reader:
+    path: Path
+    problems: list[Problem] = field(default_factory=list)
+    nodes_read: int = 0
+
+    def read(self, node: yaml.Node, key: str) -> Any:
+        self.nodes_read += 1
+        if self.nodes_read > _MAX_NODES:
+            raise RecursionError
+        if not node.tag.startswith("tag:yaml.org,2002:"):
+            self.report(key, f"the YAML tag {node.tag} is not supported", "quote a value that starts with !")
+        if isinstance(node, yaml.MappingNode):
+            return self.mapping(node, key)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.read(item, f"{key}[{index}]") for index, item in enumerate(node.value)]
+        if node.tag == _NULL or not isinstance(node, yaml.ScalarNode):
+            return None
+        self.check_typography(node, key)
+        return _REFERENCE.sub(lambda match: self.fill(match, key), node.value)
+
+    def mapping(self, node: yaml.MappingNode, key: str) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for name_node, value_node in node.value:
+            if not isinstance(name_node, yaml.ScalarNode):
+                self.report(key, "a key must be text")
+                continue
+            name = name_node.value
+            inner = f"{key}.{name}" if key else name
+            self.check_typography(name_node, inner)
+            value = self.read(value_node, inner)
+            sources = value if isinstance(value, list) else [value]
+            if name_node.tag == _MERGE and all(isinstance(source, dict) for source in sources):
+                for source in sources:
+                    merged = source | merged
+            elif name in own:
+                line = name_node.start_mark.line + 1
+                self.report(inner, f"duplicate key on line {line}", "one would replace the other; rename or merge them")
+            else:
+                own[name] = value
+        return merged | own
+
+    def check_typography(self, node: yaml.ScalarNode, key: str) -> None:
+        """Text pasted from a document looks right and matches nothing, which would drop a policy."""
+        if node.style:
+            return
+        if _INVISIBLE.search(node.value):
+            self.report(key, "holds a no-break space or an invisible character", "retype it, or quote it if meant")
+        elif node.value.startswith(("\u201c", "\u2018", "\u201e")):
+            self.report(key, "starts with a curly quote", "use straight quotes")
+
+    def fill(self, match: re.Match[str], key: str) -> str:
+        escaped, name = match.groups()
+        if escaped:
+            return match[0][1:]
+        if name.startswith("file:"):
+            try:
+                return (self.path.parent / name.removeprefix("file:")).read_text("utf-8-sig").rstrip("\r\n")
+            except (OSError, ValueError):
+                self.report(key, f"{match[0]} cannot be read as text", "check the path and its permissions")
+        elif name in os.environ:
+            return os.environ[name]
+        else:
+            self.report(key, f"the environment variable {name} is not set", "set it, or write $${ for a literal ${")
+        return match[0]
+
+    def report(self, key: str, message: str, hint: str | None = None) -> None:
+        self.problems.append(Problem(str(self.path), key, message, hint))

@@ -1,0 +1,1 @@
+"""Reads iceveil.yaml and finds the plugins that it names."""

@@ -1,0 +1,1 @@
+"""Governed copies: what to build, building it, and keeping it."""

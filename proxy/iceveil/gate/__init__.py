@@ -1,0 +1,1 @@
+"""Identifies, decides and audits. Nothing is relayed or served without its permit."""

@@ -1,0 +1,1 @@
+"""The read-only S3 endpoint that serves governed files."""

@@ -1,0 +1,1 @@
+"""Reads a table's own files exactly: manifests, deletes and data."""
