@@ -1,0 +1,59 @@
+"""The values that cross this package's boundary."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import polars as pl
+import pyarrow as pa
+from pyiceberg.expressions import BooleanExpression
+from pyiceberg.schema import Schema
+
+from iceveil.api import Restriction
+
+
+@dataclass(frozen=True)
+class MappingTable:
+    """A table that a policy's subquery reads."""
+
+    version: str
+    schema: Schema
+    read: Callable[[Sequence[str]], pa.Table]
+    """The current rows of these top-level columns. It blocks."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """What one restriction came to, for one caller and one table."""
+
+    restriction: Restriction
+    applied: bool
+    """For a shadow policy: it would apply."""
+    folded: str
+    """SQL, for `explain`. It may hold the caller's values, so it is never audited."""
+    column_id: int | None = None
+    column_name: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A redaction as Polars expressions: filter by `keep`, and then replace the `changed` columns."""
+
+    read_schema: Schema
+    output_schema: Schema
+    keep: pl.Expr | None
+    keep_columns: tuple[str, ...]
+    changed: Mapping[str, pl.Expr]
+    changed_inputs: tuple[str, ...]
+    may_keep: BooleanExpression
+    """Unbound, on `read_schema`. It holds for every row that `keep` keeps."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A mistake or a risk in a policy."""
+
+    severity: Literal["error", "warning"]
+    policy: str
+    message: str
+    hint: str | None = None
