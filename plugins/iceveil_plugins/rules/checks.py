@@ -1,0 +1,103 @@
+"""Finds the mistakes that span several keys of policies.yaml.
+
+They read the plain data and pass over what has the wrong shape, so that one run reports these and the model's problems.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from graphlib import CycleError, TopologicalSorter
+from typing import Any
+
+from iceveil.api import ExpressionError, Problem, did_you_mean
+
+_ATTACHED = ("masks", "row_filters", "hidden_columns")
+
+
+def find_problems(data: Any, file: str) -> list[Problem]:
+    """Role cycles, names used twice, and attachments that reach nothing."""
+    return [*_role_cycles(data, file), *_repeated_names(data, file), *_loose_attachments(data, file)]
+
+
+def find_sql_problems(data: Any, file: str, check: Callable[[str], None]) -> list[Problem]:
+    """The expressions for which `check` raises."""
+
+    @cache
+    def fault(sql: str) -> str | None:
+        try:
+            check(sql)
+        except ExpressionError as error:
+            return str(error)
+        return None
+
+    return [
+        Problem(file, f"{section}.{name}.expression", message)
+        for section in ("masks", "row_filters")
+        for name, policy in _mapping(data, section).items()
+        if (sql := _text(policy, "expression")) and (message := fault(sql))
+    ]
+
+
+def _role_cycles(data: Any, file: str) -> Iterator[Problem]:
+    parents = {
+        name: [parent for parent in _list(role, "inherits") if isinstance(parent, str)]
+        for name, role in _mapping(data, "roles").items()
+    }
+    while True:
+        try:
+            TopologicalSorter(parents).prepare()
+        except CycleError as error:
+            cycle = error.args[1][::-1]
+        else:
+            return
+        yield Problem(file, f"roles.{cycle[0]}.inherits", f"is a cycle: {' -> '.join(cycle)}", "remove one step")
+        del parents[cycle[0]]
+
+
+def _repeated_names(data: Any, file: str) -> Iterator[Problem]:
+    first: dict[str, str] = {}
+    for section in ("denies", *_ATTACHED):
+        for name in _mapping(data, section):
+            if first.setdefault(name, section) != section:
+                hint = "rename one, so that refusals and audit records tell them apart"
+                yield Problem(file, f"{section}.{name}", f"the name is also used in {first[name]}", hint)
+
+
+def _loose_attachments(data: Any, file: str) -> Iterator[Problem]:
+    tags = _mapping(data, "column_tags")
+    for tag in tags:
+        if tags[tag] == []:
+            yield Problem(file, f"column_tags.{tag}", "has no column", "add {table: sales.orders, column: email}")
+    for section in _ATTACHED:
+        for name, policy in _mapping(data, section).items():
+            key = f"{section}.{name}.attach"
+            if isinstance(policy, dict) and policy.get("attach") == []:
+                yield Problem(file, key, "is empty, so the policy protects nothing", "attach it, or remove it")
+            for position, attachment in enumerate(_list(policy, "attach")):
+                yield from _attachment_problems(policy, attachment, tags, file, f"{key}[{position}]")
+
+
+def _attachment_problems(policy: Any, attachment: Any, tags: dict[str, Any], file: str, key: str) -> Iterator[Problem]:
+    tag = _text(attachment, "tag")
+    if tag and tag not in tags:
+        hint = did_you_mean(tag, tags) or "declare it under column_tags"
+        yield Problem(file, f"{key}.tag", f"there is no column tag {tag}", hint)
+        return
+    named = {_text(policy, "warehouse"), _text(attachment, "warehouse")}
+    places = _list(tags, tag or "") or [attachment]
+    if all(len((named | {_text(place, "warehouse")}) - {None}) > 1 for place in places):
+        yield Problem(file, key, "names different warehouses, so it holds in none", "name the warehouse once")
+
+
+def _mapping(data: Any, key: str) -> dict[str, Any]:
+    value = data.get(key) if isinstance(data, dict) else None
+    return value if isinstance(value, dict) else {}
+
+
+def _list(data: Any, key: str) -> list[Any]:
+    value = data.get(key) if isinstance(data, dict) else None
+    return value if isinstance(value, list) else []
+
+
+def _text(data: Any, key: str) -> str | None:
+    value = data.get(key) if isinstance(data, dict) else None
+    return value if isinstance(value, str) else None

@@ -1,0 +1,134 @@
+"""The typed form of policies.yaml."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from iceveil.api import ColumnName, Document, OneOrMore, Options, Pattern, Privilege, TablePattern, Text
+
+ANYONE = "*"
+
+
+def _one_name(name: str) -> str:
+    if name == ANYONE:
+        raise ValueError("* works only in the `roles` and `users` of a grant or deny; name each one here")
+    return name
+
+
+def _name_or_anyone(name: str) -> str:
+    # A deny for `CONTRACTOR_*` would look right and stop nobody.
+    if ANYONE in name and name != ANYONE:
+        raise ValueError(f"{name!r} is not a pattern: write * alone for everyone, or name each one")
+    return name
+
+
+def _one_column(column: str) -> str:
+    if not Pattern(column).is_exact:
+        raise ValueError(f"{column!r} is not a pattern: name one column, in double quotes if its name holds a *")
+    return column
+
+
+ExactName = Annotated[Text, AfterValidator(_one_name)]
+Subject = Annotated[Text, AfterValidator(_name_or_anyone)]
+Column = Annotated[ColumnName, AfterValidator(_one_column)]
+
+
+class Role(Options):
+    inherits: tuple[ExactName, ...] = ()
+    """Whoever has this role has those too."""
+
+
+class User(Options):
+    roles: tuple[ExactName, ...] = ()
+    """Added to those of the credential, unless it is bound to its roles."""
+    tags: dict[Text, OneOrMore] = Field({})
+    """Added to those of the credential."""
+
+
+class Located(Options):
+    warehouse: Text | None = None
+    """Default: every warehouse."""
+
+
+class Access(Located):
+    roles: tuple[Subject, ...] = ()
+    """`*` is every authenticated caller."""
+    users: tuple[Subject, ...] = ()
+    tables: tuple[TablePattern, ...] = Field(min_length=1)
+    """Dotted names. `*` matches within one part and `**` any depth."""
+
+    @model_validator(mode="after")
+    def _names_somebody(self) -> Self:
+        if not self.roles and not self.users:
+            raise ValueError('names nobody; add `roles` or `users`, or roles: ["*"] for everyone')
+        return self
+
+
+class Grant(Access):
+    privileges: tuple[Privilege, ...] = Field(min_length=1)
+
+
+class Policy(Located):
+    except_roles: tuple[ExactName, ...] = ()
+    """A caller with any of these is spared."""
+    mode: Literal["enforce", "shadow"] = "enforce"
+    """`shadow` audits what the policy would do and enforces nothing."""
+
+
+class Deny(Access, Policy):
+    reason: Text = "Access is denied"
+    """Shown to the caller."""
+
+
+class TableAttachment(Located):
+    table: TablePattern
+
+
+class TaggedColumn(TableAttachment):
+    column: Column
+    """A dotted path into structs."""
+
+
+class ColumnAttachment(Located):
+    table: TablePattern | None = None
+    column: Column | None = None
+    """A dotted path into structs."""
+    tag: Text | None = None
+    """One of `column_tags`, in place of `table` and `column`."""
+
+    @model_validator(mode="after")
+    def _column_or_tag(self) -> Self:
+        by_column = self.table and self.column and not self.tag
+        by_tag = self.tag and not self.table and not self.column
+        if not by_column and not by_tag:
+            raise ValueError("must be {table: sales.orders, column: email} or {tag: pii}")
+        return self
+
+
+class HiddenColumn(Policy):
+    attach: tuple[ColumnAttachment, ...]
+
+
+class Mask(Policy):
+    expression: Text
+    """SQL for the value that the caller sees. `val` is the real one."""
+    attach: tuple[ColumnAttachment, ...]
+
+
+class RowFilter(Policy):
+    expression: Text
+    """SQL. A row is kept only where it is TRUE."""
+    attach: tuple[TableAttachment, ...]
+
+
+class Policies(Document):
+    """Who may reach which tables, and what they see there."""
+
+    roles: dict[ExactName, Role] = Field({})
+    users: dict[ExactName, User] = Field({})
+    grants: tuple[Grant, ...] = ()
+    denies: dict[Text, Deny] = Field({})
+    column_tags: dict[Text, tuple[TaggedColumn, ...]] = Field({})
+    masks: dict[Text, Mask] = Field({})
+    row_filters: dict[Text, RowFilter] = Field({})
+    hidden_columns: dict[Text, HiddenColumn] = Field({})

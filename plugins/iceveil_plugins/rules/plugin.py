@@ -1,0 +1,67 @@
+"""Loads policies.yaml and puts its rulebook behind the plugin contract."""
+
+import asyncio
+import hashlib
+
+from iceveil.api import (
+    AccessRequest,
+    ConfigError,
+    Context,
+    Decision,
+    Inventory,
+    Options,
+    Principal,
+    RelativePath,
+    read_yaml,
+    validate,
+)
+from iceveil_plugins.rules.checks import find_problems, find_sql_problems
+from iceveil_plugins.rules.document import Policies
+from iceveil_plugins.rules.rulebook import Rulebook
+
+
+class RulesOptions(Options):
+    file: RelativePath
+    """The policies, usually policies.yaml."""
+
+
+class RulesPolicy:
+    """A file's mistakes are raised by `start`, which can check SQL, so that they are all reported together."""
+
+    options_model = RulesOptions
+    document_model = Policies
+
+    def __init__(self, options: RulesOptions) -> None:
+        self._file = options.file
+        self._data, known = read_yaml(self._file)
+        self._problems = find_problems(self._data, str(self._file))
+        self._loaded: Rulebook | None = None
+        try:
+            policies = validate(Policies, self._data, self._file, known=known)
+        except ConfigError as error:
+            self._problems[:0] = error.problems
+        else:
+            self._revision = hashlib.sha256(policies.model_dump_json().encode()).hexdigest()
+            self._loaded = None if self._problems else Rulebook(policies)
+
+    async def start(self, context: Context) -> None:
+        file = str(self._file)
+        self._problems += await asyncio.to_thread(find_sql_problems, self._data, file, context.check_expression)
+        if self._problems:
+            self._loaded = None
+            raise ConfigError(self._problems)
+
+    @property
+    def _rulebook(self) -> Rulebook:
+        if self._loaded is None:
+            raise ConfigError(self._problems)
+        return self._loaded
+
+    async def enrich(self, principal: Principal) -> Principal:
+        return self._rulebook.enrich(principal)
+
+    async def decide(self, request: AccessRequest) -> Decision:
+        return self._rulebook.decide(request.resource, request.principal.user, request.principal.roles)
+
+    def inventory(self) -> Inventory:
+        return Inventory(rules=self._rulebook.rules, revision=self._revision, files=(self._file,))
