@@ -23,7 +23,7 @@ from iceveil.api.errors import (
     Unavailable,
 )
 from iceveil.api.identity import EXTERNAL_ROLE, Credential, CredentialChecker, IdentityPlugin, Principal
-from iceveil.api.names import Name, Pattern, fold_case, format_name, parse_name
+from iceveil.api.names import Name, Pattern, fold_case, format_name, loose_name, parse_name
 from iceveil.api.options import (
     ColumnName,
     Document,
@@ -117,6 +117,7 @@ __all__ = [
     "fold_case",
     "format_name",
     "load_yaml",
+    "loose_name",
     "parse_duration",
     "parse_name",
     "pass_deployment",

@@ -40,6 +40,21 @@ def fold_case(text: str) -> str:
     return text.lower().strip() if text.isascii() else unicodedata.normalize("NFKC", text).casefold().strip()
 
 
+def _loose_part(part: str) -> str:
+    if not part.isascii():
+        part = "".join(c for c in unicodedata.normalize("NFKD", part) if unicodedata.category(c) not in ("Mn", "Cf"))
+    return fold_case(part.replace("+", " "))
+
+
+def loose_name(name: Name) -> Name:
+    """One spelling for all the names under which some catalog would find the same table.
+
+    Catalogs variously ignore case, accents and padding, read `+` as a space, and join levels with `.` or `/`.
+    """
+    levels = [piece for level in name[:-1] for piece in re.split("[./]", level)] + name[-1].split("/")
+    return tuple(_loose_part(level) for level in levels if level)
+
+
 @dataclass(frozen=True, slots=True)
 class Pattern:
     """A table name in which `*` matches within one part and `**` any depth. A quoted part is literal."""
@@ -61,9 +76,12 @@ class Pattern:
         return tuple(map(_unquote, parts[: next(wild, len(parts))]))
 
     def matches(self, name: Name, *, any_case: bool = False) -> bool:
-        """Restrictions match in any letter case, and grants exactly."""
-        parts = map(fold_case, name) if any_case else name
-        return _whole(self.text, any_case).fullmatch("".join(part + _END for part in parts)) is not None
+        """Grants match exactly. Restrictions use `any_case`, which covers every spelling that `loose_name` does."""
+        if not any_case:
+            return _matches(_whole(self.text, False), name)
+        if _matches(_whole(self.text, True), tuple(map(_loose_part, name))):
+            return True
+        return _matches(_whole(_with_levels_split(self.text), True), loose_name(name))
 
     def can_match_inside(self, namespace: Name) -> bool:
         """Whether some table at any depth below the namespace would match."""
@@ -76,11 +94,27 @@ class Pattern:
         return len(regexes) > len(namespace)
 
 
+def _matches(regex: re.Pattern[str], name: Name) -> bool:
+    return regex.fullmatch("".join(part + _END for part in name)) is not None
+
+
+@lru_cache(maxsize=65536)
+def _with_levels_split(text: str) -> str:
+    """The pattern with its literal parts cut where `loose_name` cuts a name."""
+    parts = _split(text)
+    pieces: list[str] = []
+    for position, part in enumerate(parts, start=1):
+        cut = re.split("/" if position == len(parts) else "[./]", _unquote(part))
+        is_glob = "*" in part and not part.startswith('"')
+        pieces += [part] if is_glob or not any(cut) else [format_name((piece,)) for piece in cut if piece]
+    return ".".join(pieces)
+
+
 def _part_regexes(text: str, *, any_case: bool) -> list[str | None]:
     """A regular expression for each part, or None for `**`."""
     regexes: list[str | None] = []
     for part in _split(text):
-        literal = fold_case(_unquote(part)) if any_case else _unquote(part)
+        literal = _loose_part(_unquote(part)) if any_case else _unquote(part)
         if part.startswith('"'):
             regexes.append(re.escape(literal))
         elif part == "**":

@@ -167,6 +167,8 @@ class Builds(Options):
     """Reads with files to build that one caller may have under way."""
     queue: PositiveInt = 256
     """The same, for all callers."""
+    copy_chunks: bool = True
+    """Copy the Parquet column chunks that no policy touches, instead of decoding them."""
 
 
 class Limits(Options):

@@ -1,0 +1,95 @@
+"""Sends requests to the catalog over pooled connections."""
+
+import logging
+import ssl
+import time
+from collections.abc import Mapping
+from urllib.parse import quote, urlencode
+
+import aiohttp
+from yarl import URL
+
+from iceveil.api import Unavailable
+from iceveil.catalog.auth import CallersToken, Signer, make_signer
+from iceveil.catalog.errors import OutcomeUnknown
+from iceveil.catalog.reply import Reply
+from iceveil.config.settings import Upstream
+from iceveil.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+_DURATION = metrics.histogram("upstream_duration_seconds", "Time that the catalog took to answer.")
+_FAILURES = metrics.counter("upstream_failures_total", "Calls to the catalog with no answer, or a 5xx.")
+_REJECTED = (401, 419)
+_NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
+
+
+def open_session(upstream: Upstream) -> aiohttp.ClientSession:
+    trusted = ssl.create_default_context()
+    if upstream.ca_file:
+        trusted.load_verify_locations(upstream.ca_file)
+    return aiohttp.ClientSession(
+        # Idle connections go before a server would close them: a commit sent on a dead one has an unknown outcome.
+        connector=aiohttp.TCPConnector(ssl=trusted, limit=512, limit_per_host=256, keepalive_timeout=4),
+        timeout=aiohttp.ClientTimeout(total=upstream.timeout, connect=min(upstream.timeout / 2, 10)),
+        cookie_jar=aiohttp.DummyCookieJar(),
+    )
+
+
+class Catalog:
+    def __init__(self, upstream: Upstream, http: aiohttp.ClientSession) -> None:
+        self.upstream = upstream
+        self._http = http
+        self._base = str(URL(upstream.uri)).rstrip("/")
+        self.own = make_signer(upstream.auth, upstream.uri, http, upstream.headers)
+        self.reader = upstream.read_auth and make_signer(upstream.read_auth, upstream.uri, http, upstream.headers)
+
+    async def send(
+        self,
+        signer: Signer,
+        method: str,
+        path: str,
+        *,
+        query: Mapping[str, str] | None = None,
+        headers: Mapping[str, str] | None = None,
+        body: bytes | None = None,
+        is_write: bool = False,
+    ) -> Reply:
+        """`path` is already encoded. A write is sent once, whatever comes back."""
+        url = URL(f"{self._base}/{path}" + (f"?{urlencode(query, quote_via=quote)}" if query else ""), encoded=True)
+        common = {**(headers or {}), **self.upstream.headers}
+        if body is not None:
+            common["Content-Type"] = "application/json"
+        for may_repeat in (not is_write, False):
+            credentials = await signer.headers(method, url, body)
+            reply = await self._exchange(method, url, common | credentials, body, is_write)
+            if reply.status not in _REJECTED or isinstance(signer, CallersToken):
+                return reply
+            if not (signer.discard(credentials) and may_repeat):
+                break
+        # Not a 401: that would send the caller to mend a login that is fine.
+        raise Unavailable(f"The catalog rejects the proxy's own credentials with {reply.status}; see upstream.auth")
+
+    async def _exchange(
+        self, method: str, url: URL, headers: dict[str, str], body: bytes | None, is_write: bool
+    ) -> Reply:
+        started = time.perf_counter()
+        try:
+            async with self._http.request(method, url, headers=headers, data=body, allow_redirects=False) as answer:
+                content = await answer.read()
+        except (aiohttp.ClientError, TimeoutError) as error:
+            _FAILURES.inc()
+            log.warning("The catalog gave no answer to %s: %s", method, type(error).__name__)
+            if isinstance(error, _NEVER_SENT):
+                certificate = isinstance(error, aiohttp.ClientSSLError)
+                cause = "its certificate is not trusted; see upstream.ca_file" if certificate else "no connection"
+                raise Unavailable(f"The catalog cannot be reached: {cause}") from None
+            how = "timed out" if isinstance(error, TimeoutError) else "broke off its answer"
+            if is_write:
+                raise OutcomeUnknown(f"The catalog {how}, so it is unknown whether the change was applied") from None
+            raise Unavailable(f"The catalog {how}") from None
+        finally:
+            _DURATION.observe(time.perf_counter() - started)
+        if answer.status >= 500:
+            _FAILURES.inc()
+        return Reply(answer.status, content, answer.headers.get("ETag"), answer.headers.get("Retry-After"))

@@ -1,0 +1,43 @@
+"""An answer of the catalog, read whole."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import orjson
+
+from iceveil.api import Unavailable
+from iceveil.catalog.errors import CatalogRefusal
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    status: int
+    body: bytes
+    etag: str | None = None
+    retry_after: str | None = None
+
+    @property
+    def ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    def json(self) -> dict[str, Any]:
+        """The body of a successful reply."""
+        if not self.ok:
+            raise self.refusal()
+        try:
+            value = orjson.loads(self.body)
+        except orjson.JSONDecodeError:
+            value = None
+        if not isinstance(value, dict):
+            raise Unavailable("The catalog's answer is not a JSON object; is upstream.uri right?")
+        return value
+
+    def refusal(self, *, quote: bool = True) -> CatalogRefusal:
+        """A failed reply in Iceberg's shape. Without `quote` its text is left out, as it may name source files."""
+        status = self.status if self.status >= 400 else 502
+        try:
+            error = orjson.loads(self.body)["error"]
+            message, error_type = str(error["message"]), str(error["type"])
+        except (ValueError, LookupError, TypeError):
+            message, error_type = "", "RESTException"
+        return CatalogRefusal((quote and message) or f"The catalog answered with {self.status}", status, error_type)

@@ -1,0 +1,89 @@
+"""Loads tables, and makes the few changes that the proxy makes in its own name."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import orjson
+
+from iceveil.api import Conflict, Json, Resource, Table, Unavailable
+from iceveil.catalog.auth import CallersToken, Signer
+from iceveil.catalog.client import Catalog
+from iceveil.catalog.reply import Reply
+from iceveil.catalog.warehouses import Warehouse, Warehouses
+from iceveil.source import Source, storage_for
+
+DELEGATION = "X-Iceberg-Access-Delegation"
+VENDED = "vended-credentials"
+
+_LARGE_BODY = 1 << 18
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    table: Table
+    result: Json
+    """The whole LoadTableResult, credentials included."""
+    reply: Reply
+
+
+async def parse_loaded(reply: Reply) -> Loaded:
+    result = await asyncio.to_thread(reply.json) if len(reply.body) > _LARGE_BODY else reply.json()
+    metadata = result.get("metadata")
+    if not isinstance(metadata, dict) or not (metadata.get("schemas") or metadata.get("schema")):
+        raise Unavailable("The catalog's answer holds no table metadata")
+    return Loaded(Table(metadata, result.get("metadata-location")), result, reply)
+
+
+class Tables:
+    def __init__(self, catalog: Catalog, warehouses: Warehouses) -> None:
+        self._catalog, self._warehouses = catalog, warehouses
+
+    async def fetch(self, signer: Signer, warehouse: Warehouse, resource: Resource, headers: Mapping[str, str]) -> Reply:
+        """Always whole and fresh: a decision needs every snapshot."""
+        path = warehouse.path_of(resource)
+        reply = await self._catalog.send(signer, "GET", path, headers=headers)
+        if reply.status == 400 and DELEGATION in headers and not isinstance(signer, CallersToken):
+            # Some catalogs refuse to be asked for credentials that they cannot vend.
+            plain = {name: value for name, value in headers.items() if name != DELEGATION}
+            return await self._catalog.send(signer, "GET", path, headers=plain)
+        return reply
+
+    def source(self, loaded: Loaded) -> Source:
+        upstream = self._catalog.upstream
+        return Source(loaded.table, storage_for(loaded.table, loaded.result, upstream.storage, upstream.extra_locations))
+
+    async def load(self, resource: Resource, *, for_reading: bool = False) -> Loaded | None:
+        """As the proxy. None if there is no such table."""
+        headers = {DELEGATION: VENDED} if for_reading else {}
+        reply = await self.fetch(self._catalog.own, await self._warehouse(resource), resource, headers)
+        if not reply.ok and reply.status != 404:
+            raise Unavailable(f"The catalog answered the proxy's own load of {resource} with {reply.status}")
+        return await parse_loaded(reply) if reply.ok else None
+
+    async def create(self, resource: Resource, request: Json) -> Table:
+        warehouse = await self._warehouse(resource)
+        namespace = resource.name[:-1]
+        # A refusal here means that it exists, or else shows when the table is created.
+        await self._post(warehouse.path("namespaces"), {"namespace": namespace, "properties": {}})
+        tables = warehouse.path_of(Resource(namespace, "namespace")) + "/tables"
+        return await _changed_table(await self._post(tables, {**request, "name": resource.name[-1]}))
+
+    async def commit(self, resource: Resource, requirements: Sequence[Json], updates: Sequence[Json]) -> Table:
+        path = (await self._warehouse(resource)).path_of(resource)
+        identifier = {"namespace": resource.name[:-1], "name": resource.name[-1]}
+        body = {"identifier": identifier, "requirements": requirements, "updates": updates}
+        return await _changed_table(await self._post(path, body))
+
+    async def _warehouse(self, resource: Resource) -> Warehouse:
+        return await self._warehouses.named(resource.warehouse, self._catalog.own)
+
+    async def _post(self, path: str, body: Json) -> Reply:
+        encoded = orjson.dumps(body, default=dict)
+        return await self._catalog.send(self._catalog.own, "POST", path, body=encoded, is_write=True)
+
+
+async def _changed_table(reply: Reply) -> Table:
+    if reply.status == 409:
+        raise Conflict(reply.refusal().message)
+    return (await parse_loaded(reply)).table

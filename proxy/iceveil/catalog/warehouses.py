@@ -1,0 +1,105 @@
+"""Learns from the catalog how each warehouse is addressed, and spells its paths."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from urllib.parse import quote, unquote
+
+from cachetools import TTLCache
+
+from iceveil.api import BadRequest, Json, Name, Refusal, Resource, Unavailable
+from iceveil.catalog.auth import Signer
+from iceveil.catalog.client import Catalog
+from iceveil.catalog.errors import missing_warehouse
+
+UNIT_SEPARATOR = "\x1f"
+
+
+@dataclass(frozen=True)
+class Warehouse:
+    name: str | None
+    prefix: str
+    """Encoded, as it stands in a path."""
+    separator: str
+    config: Json
+    """The catalog's own answer to /v1/config."""
+
+    @cached_property
+    def properties(self) -> Mapping[str, str]:
+        return _properties(self.config)
+
+    @cached_property
+    def prefix_parts(self) -> Name:
+        return tuple(unquote(part) for part in self.prefix.split("/") if part)
+
+    def offers(self, endpoint: str) -> bool:
+        return endpoint in (self.config.get("endpoints") or ())
+
+    def path(self, *tail: str) -> str:
+        return "/".join(filter(None, ("v1", self.prefix, *tail)))
+
+    def path_of(self, resource: Resource) -> str:
+        if resource.kind == "namespace":
+            return self.path("namespaces", self._namespace(resource.name))
+        *namespace, name = resource.name
+        return self.path("namespaces", self._namespace(tuple(namespace)), f"{resource.kind}s", quote(name, safe=""))
+
+    def _namespace(self, levels: Name) -> str:
+        if any(self.separator in level for level in levels):
+            raise BadRequest(f"A namespace level cannot hold {self.separator!r}, the catalog's namespace separator")
+        return quote(self.separator.join(levels), safe="")
+
+
+def _properties(config: Json) -> dict[str, str]:
+    return {**(config.get("defaults") or {}), **(config.get("overrides") or {})}
+
+
+class Warehouses:
+    """The warehouses that the configuration lists. No other is ever addressed."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self.names: tuple[str | None, ...] = catalog.upstream.warehouse or (None,)
+        self._known: TTLCache[str | None, Warehouse] = TTLCache(maxsize=len(self.names), ttl=300)
+
+    async def named(self, name: str | None, signer: Signer) -> Warehouse:
+        """None is the default warehouse."""
+        name = name or self.names[0]
+        if name not in self.names:
+            raise missing_warehouse(name or "")
+        warehouse = self._known.get(name)
+        if warehouse is None:
+            warehouse = self._known[name] = await self._discover(name, signer)
+        return warehouse
+
+    async def at(self, prefix: Name, signer: Signer) -> Warehouse:
+        """The warehouse whose paths start with this prefix."""
+        failure: Refusal = missing_warehouse("/".join(prefix))
+        for name in self.names:
+            try:
+                warehouse = await self.named(name, signer)
+            except Refusal as refusal:
+                failure = refusal
+                continue
+            if warehouse.prefix_parts == prefix:
+                return warehouse
+        raise failure
+
+    async def _discover(self, name: str | None, signer: Signer) -> Warehouse:
+        reply = await self._catalog.send(signer, "GET", "v1/config", query={"warehouse": name} if name else None)
+        if not reply.ok and signer is self._catalog.own:
+            raise Unavailable(f"The catalog answers /v1/config with {reply.status}; see upstream.uri and warehouse")
+        config = reply.json()
+        properties = _properties(config)
+        prefix = self._catalog.upstream.prefix
+        warehouse = Warehouse(
+            name=name,
+            prefix=quote((properties.get("prefix", "") if prefix is None else prefix).strip("/"), safe="/%:@=,"),
+            separator=unquote(properties.get("namespace-separator") or UNIT_SEPARATOR),
+            config=config,
+        )
+        # Two names for one place would let a caller choose whose policies apply.
+        for other in self._known.values():
+            if other.name != name and other.prefix == warehouse.prefix:
+                raise Unavailable(f"The catalog gives the warehouses {other.name} and {name} one prefix; list only one")
+        return warehouse

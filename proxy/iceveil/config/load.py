@@ -1,0 +1,84 @@
+"""Reads iceveil.yaml, and reports all that is wrong with it at once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from iceveil.api import ConfigError, Problem, read_yaml, validate
+from iceveil.config.plugins import PROTOCOLS, PluginSpec, plugin_spec
+from iceveil.config.settings import Settings
+
+_DEFAULT_ENTRIES = {"audit": [{"plugin": "stdout"}]}
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    settings: Settings
+    plugins: tuple[PluginSpec, ...]
+
+    def specs(self, group: str) -> list[PluginSpec]:
+        return [spec for spec in self.plugins if spec.group == group]
+
+
+class BrokenConfig(ConfigError):
+    """Keeps the plugin entries that were sound, so that their own files can be checked in the same pass."""
+
+    def __init__(self, problems: list[Problem], plugins: list[PluginSpec]) -> None:
+        super().__init__(problems)
+        self.plugins = plugins
+
+
+@contextmanager
+def collecting(problems: list[Problem]) -> Iterator[None]:
+    """Note a `ConfigError`'s problems, one for each key, and carry on."""
+    try:
+        yield
+    except ConfigError as error:
+        seen = {(problem.file, problem.key) for problem in problems}
+        problems += [problem for problem in error.problems if (problem.file, problem.key) not in seen]
+
+
+def load_config(path: Path) -> Config:
+    """Raises `ConfigError`."""
+    if not path.exists():
+        hint = "run `iceveil init`, or name it with --config or $ICEVEIL_CONFIG"
+        raise ConfigError([Problem(str(path), "", "there is no such file", hint)])
+    data, problems = read_yaml(path)
+    settings = None
+    with collecting(problems):
+        settings = validate(Settings, data, path)
+        problems += _contradictions(settings, str(path))
+    plugins = [spec for group in PROTOCOLS for spec in _specs(group, data, path, problems)]
+    if settings is None or problems:
+        raise BrokenConfig(problems, plugins)
+    return Config(path, settings, tuple(plugins))
+
+
+def _specs(group: str, data: Any, path: Path, problems: list[Problem]) -> list[PluginSpec]:
+    entries = data.get(group, _DEFAULT_ENTRIES.get(group)) if isinstance(data, dict) else None
+    specs: list[PluginSpec] = []
+    for index, entry in enumerate(entries if isinstance(entries, list) else ()):
+        with collecting(problems):
+            specs.append(plugin_spec(group, index, entry, path, {spec.name for spec in specs}))
+    return specs
+
+
+def _contradictions(settings: Settings, file: str) -> Iterator[Problem]:
+    warehouses = settings.upstream.warehouse
+    if settings.listen == settings.admin_listen:
+        yield Problem(file, "admin_listen", "is the same as `listen`", "give it a port of its own")
+    if settings.public_url is None and settings.listen.host in ("0.0.0.0", "::"):
+        yield Problem(file, "public_url", "is required when listening on every address", "say how engines reach here")
+    if settings.hash_key in settings.secret:
+        yield Problem(file, "hash_key", "is the same as `secret`", "rotating the secret would change hashed data")
+    for index, sink in enumerate(settings.audit):
+        if any(value in settings.secret for value in (sink.model_extra or {}).values()):
+            yield Problem(file, f"audit[{index}]", "uses `secret` as its key", "auditors need a key of their own")
+    for name, listing in settings.listings.items():
+        if name in warehouses:
+            yield Problem(file, f"listings.{name}", "has the name of a warehouse", "rename the listing")
+        if listing.warehouse is not None and listing.warehouse not in warehouses:
+            yield Problem(file, f"listings.{name}.warehouse", "is not one of upstream.warehouse", "add it there")

@@ -1,0 +1,102 @@
+"""The audit record of a request: filled in along the way, and written before the response."""
+
+import os
+import socket
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from iceveil.api import AuditRecord, AuditSink, Json, Outcome, Principal, Refusal, Resource, Table, Unavailable
+from iceveil.telemetry import metrics
+from iceveil.telemetry.logs import timestamp
+from iceveil.telemetry.plugin_calls import Running
+
+_FAILURES = metrics.counter("audit_failures_total", "Audit records that a sink did not take.", ["sink"])
+
+
+def _new_query_id() -> str:
+    digits = os.urandom(16).hex()
+    return f"{digits[:8]}-{digits[8:12]}-4{digits[13:16]}-a{digits[17:20]}-{digits[20:]}"
+
+
+@dataclass(slots=True)
+class Entry:
+    """What is known of a request so far."""
+
+    operation: str = "Unknown"
+    client_address: str | None = None
+    policy_revision: str = ""
+    query_id: str = field(default_factory=_new_query_id)
+    started: float = field(default_factory=time.time)
+    principal: Principal | None = None
+    warehouse: str | None = None
+    outcome: Outcome = "error"
+    shadow_outcome: Outcome | None = None
+    reason: str | None = None
+    accessed: list[dict[str, Any]] = field(default_factory=list)
+    modified: list[dict[str, Any]] = field(default_factory=list)
+    policies: list[Json] = field(default_factory=list)
+    properties: dict[str, Any] = field(default_factory=dict)
+    has_intent: bool = False
+    """A write has been announced, and may have reached the catalog."""
+    is_recorded: bool = True
+    """False for the byte ranges of a read that is already on record."""
+
+
+def audited_object(resource: Resource, table: Table | None = None) -> dict[str, Any]:
+    return {
+        "objectDomain": resource.kind.upper(),
+        "objectName": str(resource),
+        "objectId": table.uuid if table else None,
+        "columns": [],
+    }
+
+
+class AuditTrail:
+    def __init__(self, sinks: Sequence[Running[AuditSink]]) -> None:
+        self._sinks = sinks
+        self._instance = f"{socket.gethostname()}:{os.getpid()}"
+        for sink in sinks:
+            _FAILURES.labels(sink.name)
+
+    async def announce(self, entry: Entry) -> None:
+        """Put a write on record before it is forwarded."""
+        await self._write(self._record(entry, "intent", None))
+        entry.has_intent = True
+
+    async def conclude(self, entry: Entry, status: int) -> None:
+        await self._write(self._record(entry, "result", status))
+
+    async def _write(self, record: AuditRecord) -> None:
+        for sink in self._sinks:
+            try:
+                await sink.call(sink.plugin.write, record, lambda _: True)
+            except Refusal:
+                _FAILURES.labels(sink.name).inc()
+                raise Unavailable(f"The audit sink {sink.name} cannot record this request, so it is refused") from None
+
+    def _record(self, entry: Entry, phase: Literal["intent", "result"], status: int | None) -> AuditRecord:
+        caller = entry.principal
+        return AuditRecord(
+            query_id=entry.query_id,
+            query_start_time=timestamp(entry.started),
+            instance=self._instance,
+            user_name=caller.user if caller else None,
+            actor=caller.actor if caller else None,
+            roles=sorted(caller.roles) if caller else (),
+            identity_source=caller.source if caller else None,
+            credential_id=caller.credential_id if caller else None,
+            client_address=entry.client_address,
+            phase=phase,
+            outcome=entry.outcome,
+            shadow_outcome=entry.shadow_outcome,
+            status=status,
+            reason=entry.reason,
+            policy_revision=entry.policy_revision,
+            warehouse=entry.warehouse,
+            direct_objects_accessed=tuple(entry.accessed),
+            objects_modified=tuple(entry.modified),
+            policies_referenced=tuple(entry.policies),
+            additional_properties={"irc_event_type": entry.operation, **entry.properties},
+        )

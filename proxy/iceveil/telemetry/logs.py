@@ -1,0 +1,39 @@
+"""JSON logs on stderr that carry the request's query id."""
+
+import json
+import logging
+import sys
+import traceback
+from contextvars import ContextVar
+from datetime import UTC, datetime
+
+query_id: ContextVar[str | None] = ContextVar("query_id", default=None)
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line: dict[str, object] = {
+            "time": timestamp(record.created),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            "query_id": query_id.get(),
+        }
+        if record.exc_info and record.exc_info[0]:
+            # Never the exception's text: libraries quote cell values, headers and keys in it.
+            line["exception"] = record.exc_info[0].__name__
+            line["stack"] = [f"{f.filename}:{f.lineno} {f.name}" for f in traceback.extract_tb(record.exc_info[2])]
+        return json.dumps(line)
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+
+
+def configure_logs(level: str) -> None:
+    """Only iceveil's own loggers follow `level`, since libraries log credentials at debug."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    for name in ("iceveil", "iceveil_plugins"):
+        logging.getLogger(name).setLevel(level.upper())

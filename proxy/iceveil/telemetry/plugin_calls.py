@@ -1,0 +1,58 @@
+"""Calls a plugin so that it can only answer in time and in kind, or refuse the request."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+from iceveil.api import Refusal, Unavailable
+from iceveil.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+_DURATION = metrics.histogram("plugin_duration_seconds", "Time in a plugin.", ["kind", "plugin"])
+_FAILURES = metrics.counter("plugin_failures_total", "Plugin calls that gave no usable answer.", ["kind", "plugin"])
+
+P = TypeVar("P", covariant=True)
+A = TypeVar("A")
+R = TypeVar("R")
+
+
+@dataclass
+class Running(Generic[P]):
+    """A started plugin."""
+
+    kind: str
+    name: str
+    plugin: P
+    timeout: float
+    _observe: Callable[[float], None] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._observe = _DURATION.labels(self.kind, self.name).observe
+        _FAILURES.labels(self.kind, self.name)
+
+    async def call(self, method: Callable[[A], Awaitable[R]], argument: A, is_sound: Callable[[R], bool]) -> R:
+        started = time.perf_counter()
+        try:
+            async with asyncio.timeout(self.timeout):
+                answer = await method(argument)
+            if is_sound(answer):
+                return answer
+            raise self._failed("gave a malformed answer")
+        except Unavailable:
+            _FAILURES.labels(self.kind, self.name).inc()
+            raise
+        except Refusal:
+            raise
+        except Exception as error:
+            _FAILURES.labels(self.kind, self.name).inc()
+            raise self._failed("timed out" if isinstance(error, TimeoutError) else "failed") from None
+        finally:
+            self._observe(time.perf_counter() - started)
+
+    def _failed(self, how: str) -> Unavailable:
+        log.error("The %s plugin %s %s", self.kind, self.name, how, exc_info=True)
+        return Unavailable(f"The {self.kind} plugin {self.name} {how}, so the request is refused")
