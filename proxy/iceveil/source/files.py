@@ -1,0 +1,95 @@
+"""The values that describe a table's own files. All of them can be pickled."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from pyiceberg.manifest import DataFileContent, FileFormat, ManifestEntryStatus
+from pyiceberg.schema import Schema
+
+from iceveil.api import Table
+
+Value = bool | int | float | str | bytes | None
+"""A value as Iceberg stores it: dates, times and unscaled decimals are integers, and a uuid is 16 bytes."""
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How, and where alone, one table's files may be read."""
+
+    settings: Mapping[str, str] = field(repr=False)
+    """Trusted FileIO settings; never table properties."""
+    locations: tuple[str, ...]
+    settings_by_prefix: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
+    """Used instead of `settings` under the prefixes that the catalog vended keys for."""
+
+
+@dataclass(frozen=True)
+class Source:
+    table: Table
+    storage: Storage
+
+
+class ColumnStats(NamedTuple):
+    """What a manifest says of one column of one file. None is unknown."""
+
+    nulls: int | None = None
+    nans: int | None = None
+    lower: bytes | None = None
+    upper: bytes | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ManifestOrigin:
+    """The manifest that lists a file."""
+
+    path: str
+    added_snapshot_id: int
+    sequence_number: int
+    min_sequence_number: int
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ContentFile:
+    """What data files and delete files have in common."""
+
+    path: str
+    format: FileFormat
+    size: int
+    record_count: int
+    sequence_number: int
+    spec_id: int = 0
+    partition: tuple[Value, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DeleteFile(ContentFile):
+    content: DataFileContent
+    equality_ids: tuple[int, ...] = ()
+    key_schema: Schema | None = field(default=None, compare=False, repr=False)
+    """The equality columns, dropped ones too, and the structs that hold them."""
+    referenced_data_file: str | None = None
+    content_offset: int | None = None
+    """With `content_size`, where a deletion vector lies in its Puffin file."""
+    content_size: int | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class SourceFile(ContentFile):
+    """A live data file of one snapshot, with all that is needed to read it."""
+
+    table_uuid: str
+    status: ManifestEntryStatus
+    snapshot_id: int
+    file_sequence_number: int | None
+    """None where an early v2 writer did not record it."""
+    manifest: ManifestOrigin
+    deletes: tuple[DeleteFile, ...] = ()
+    constants: Mapping[int, Value] = field(default_factory=dict, hash=False, repr=False)
+    """Identity partition values by their column's field id, for a column that the file lacks."""
+    name_mapping: str | None = field(default=None, repr=False)
+    """The table's name mapping, as JSON."""
+    key_stats: Mapping[int, ColumnStats] = field(default_factory=dict, compare=False, repr=False)
+    """Raw statistics of the columns that its equality deletes compare."""
+    split_offsets: tuple[int, ...] = ()
+    first_row_id: int | None = None
