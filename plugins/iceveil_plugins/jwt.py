@@ -1,0 +1,73 @@
+"""The `jwt` identity plugin: bearer tokens signed by an identity provider."""
+
+import logging
+
+from pydantic import Field
+
+from iceveil.api import Context, Credential, OneOrMore, Principal
+from iceveil_plugins.marks import names_workload_provider
+from iceveil_plugins.oidc.claims import ClaimMapping
+from iceveil_plugins.oidc.key_set import KeySet
+from iceveil_plugins.oidc.keys import ALGORITHMS, Algorithm
+from iceveil_plugins.oidc.sources import IssuerOptions
+from iceveil_plugins.oidc.verify import DEFAULT_LEEWAY, Leeway, Token, VerifiedTokens, read_token, verify
+
+log = logging.getLogger(__name__)
+
+
+class JwtOptions(IssuerOptions):
+    audience: OneOrMore
+    """The token's `aud` must hold one of these. With `[]`, it must have no `aud`."""
+    algorithms: tuple[Algorithm, ...] = Field(ALGORITHMS, min_length=1)
+    leeway: Leeway = DEFAULT_LEEWAY
+    """How far the issuer's clock may be off."""
+    claims: ClaimMapping = ClaimMapping()
+
+
+class JwtIdentity:
+    options_model = JwtOptions
+
+    def __init__(self, options: JwtOptions) -> None:
+        options.key_source.check_file()
+        self._options = options
+        self._verified = VerifiedTokens(options.leeway)
+        self._keys: KeySet | None = None
+
+    async def start(self, context: Context) -> None:
+        self._keys = KeySet(self._options.key_source, context)
+
+    async def close(self) -> None:
+        if self._keys:
+            await self._keys.close()
+
+    async def identify(self, credential: Credential) -> Principal | None:
+        if names_workload_provider(credential.headers):
+            return None
+        if known := self._verified.get(credential.secret):
+            return known
+        token = read_token(credential.secret)
+        if token is None or not self._is_addressed_here(token):
+            return None
+        assert self._keys, "start() comes first"
+        key = await verify(token, self._keys, self._options.algorithms, self._options.leeway)
+        mapping = self._options.claims
+        principal = Principal(
+            user=mapping.user_in(token.claims),
+            roles=mapping.roles_in(token.claims),
+            tags=mapping.tags_in(token.claims),
+            expires_at=token.claims["exp"],
+            catalog_token=token.text,
+        )
+        self._verified.add(token, principal, self._keys, key)
+        return principal
+
+    def _is_addressed_here(self, token: Token) -> bool:
+        """Another audience is no error, because a later entry may have the same issuer."""
+        issuer, audience = self._options.issuer, self._options.audience
+        if token.issuer == issuer and (token.audiences.intersection(audience) if audience else not token.audiences):
+            return True
+        log.debug(
+            "A token from %.200r for %.200r is not for the entry with issuer %r and audience %r",
+            *(token.issuer, list(token.audiences), issuer, audience),
+        )
+        return False

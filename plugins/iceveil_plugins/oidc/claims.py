@@ -1,0 +1,69 @@
+"""Finds a user, roles and tags among a token's claims."""
+
+import re
+from functools import lru_cache
+from typing import Annotated
+
+from pydantic import AfterValidator
+
+from iceveil.api import Json, Name, OneOrMore, Options, Text, Unauthenticated, parse_name
+
+_NOT_TEXT = re.compile("[\x00-\x1f\x7f\ud800-\udfff]")
+_parts = lru_cache(maxsize=1024)(parse_name)
+
+
+def _check_path(path: str) -> str:
+    _parts(path)
+    return path
+
+
+ClaimPath = Annotated[str, AfterValidator(_check_path)]
+ClaimPaths = Annotated[OneOrMore, AfterValidator(lambda paths: tuple(map(_check_path, paths)))]
+
+
+class ClaimMapping(Options):
+    """Dotted paths into the claims. A name that holds dots, such as a URL, is written as it is."""
+
+    user: ClaimPath = "sub"
+    roles: ClaimPaths = ("roles",)
+    tags: dict[Text, ClaimPath] = {}  # noqa: RUF012  (pydantic copies it)
+
+    def user_in(self, claims: Json) -> str:
+        value = _find(claims, _parts(self.user))
+        if type(value) not in (str, int) or value == "":
+            raise Unauthenticated(f"The token has no claim `{self.user}` that names one user.")
+        return _text(value, self.user)
+
+    def roles_in(self, claims: Json) -> frozenset[str]:
+        return frozenset(role for path in self.roles for role in _values(claims, path) if role)
+
+    def tags_in(self, claims: Json) -> dict[str, tuple[str, ...]]:
+        return {tag: values for tag, path in self.tags.items() if (values := _values(claims, path))}
+
+
+def _values(claims: Json, path: str) -> tuple[str, ...]:
+    value = _find(claims, _parts(path))
+    # A role can bring a denial, so going on with only some of them is not safe.
+    if value is None and _find(claims, ("_claim_names", *_parts(path))) is not None:
+        raise Unauthenticated(f"The issuer left the claim `{path}` out of the token, as it does when one is too long.")
+    return tuple(_text(item, path) for item in (value if isinstance(value, list) else [value]) if item is not None)
+
+
+def _text(value: object, path: str) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str | int) or _NOT_TEXT.search(str(value)):
+        raise Unauthenticated(f"The token's claim `{path}` is not plain text, a whole number or a list of those.")
+    return str(value)
+
+
+def _find(node: object, parts: Name) -> object:
+    """Each dot may be a step or belong to a name. Steps are tried first."""
+    if not parts:
+        return node
+    if isinstance(node, dict):
+        for length in range(1, len(parts) + 1):
+            found = _find(node.get(".".join(parts[:length])), parts[length:])
+            if found is not None:
+                return found
+    return None

@@ -1,0 +1,77 @@
+"""Where an issuer's keys come from: a file, a URL, or OpenID Connect discovery."""
+
+import asyncio
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from aiohttp import ClientError, ClientSession
+from pydantic import model_validator
+
+from iceveil.api import ConfigError, Json, Options, Problem, RelativePath, Text, Url
+from iceveil_plugins.oidc.keys import Key, parse_key_set, read_key_file
+from iceveil_plugins.replies import read_object
+
+
+@dataclass(frozen=True, slots=True)
+class KeySource:
+    issuer: str
+    url: str | None = None
+    file: Path | None = None
+
+    def check_file(self) -> None:
+        """Raise `ConfigError` now for a file that could not be used later."""
+        try:
+            if self.file:
+                read_key_file(self.file)
+        except ValueError as error:
+            raise ConfigError([Problem(str(self.file), "", str(error))]) from None
+
+    async def load(self, http: ClientSession) -> frozenset[Key]:
+        """The keys as they are now. Raises ValueError with the cause."""
+        if self.file:
+            return await asyncio.to_thread(read_key_file, self.file)
+        return parse_key_set(await _get(http, self.url or await self._discover(http)))
+
+    async def _discover(self, http: ClientSession) -> str:
+        document = await _get(http, f"{self.issuer.rstrip('/')}/.well-known/openid-configuration")
+        if document.get("issuer") != self.issuer:
+            raise ValueError(f"its discovery document is for the issuer {document.get('issuer')!r}")
+        url = document.get("jwks_uri")
+        schemes = ("https://",) if self.issuer.startswith("https://") else ("https://", "http://")
+        if not isinstance(url, str) or not url.startswith(schemes):
+            raise ValueError(f"its discovery document has no jwks_uri that starts with {' or '.join(schemes)}")
+        return url
+
+
+class IssuerOptions(Options):
+    """The options that name an issuer and its keys."""
+
+    issuer: Text
+    """The tokens' `iss`, letter for letter."""
+    jwks_url: Url | None = None
+    """Default: found by OpenID Connect discovery from the issuer."""
+    public_key_file: RelativePath | None = None
+    """PEM public keys or certificates, or a JSON Web Key Set."""
+
+    @model_validator(mode="after")
+    def _one_source_of_keys(self) -> Self:
+        if self.jwks_url and self.public_key_file:
+            raise ValueError("takes `jwks_url` or `public_key_file`, not both")
+        if not (self.jwks_url or self.public_key_file or self.issuer.startswith(("https://", "http://"))):
+            raise ValueError("needs `jwks_url` or `public_key_file`, because `issuer` is no URL to discover them from")
+        return self
+
+    @property
+    def key_source(self) -> KeySource:
+        return KeySource(self.issuer, self.jwks_url, self.public_key_file)
+
+
+async def _get(http: ClientSession, url: str) -> Json:
+    try:
+        async with http.get(url, allow_redirects=False, headers={"Accept": "application/json"}) as response:
+            if response.status != 200:
+                raise ValueError(f"the answer has status {response.status}")
+            return await read_object(response)
+    except (ClientError, OSError, ValueError) as error:
+        raise ValueError(f"{url}: {error}") from None
