@@ -1,0 +1,1 @@
+"""The audit sinks `stdout`, `file` and `iceberg`, and the command `iceveil audit`."""

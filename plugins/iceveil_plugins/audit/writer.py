@@ -1,0 +1,82 @@
+"""Gets records to a destination without stalling the event loop."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from time import monotonic
+from typing import Protocol
+
+_SLOW_WRITE = 0.005
+_SLOW_STREAK = 3
+_STALL = 0.1
+_THREAD_PERIOD = 10.0
+_MAX_WAITING = 10_000
+
+
+class Destination(Protocol):
+    """Never used from two threads at once. Failures are OSError."""
+
+    def try_append(self, record: bytes) -> bool:
+        """Append if that needs no waiting, and say whether it was done."""
+
+    def append(self, records: Sequence[bytes]) -> None:
+        """Append, however long it takes."""
+
+
+class Writer:
+    """Writes in place, since a hop to a thread costs more than a write to the page cache.
+
+    Whatever would wait goes to a thread, in batches. So does everything for a while after writes proved slow.
+    """
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._thread = ThreadPoolExecutor(1, "iceveil-audit")
+        self._waiting: list[tuple[bytes, asyncio.Future[None]]] = []
+        self._drain: asyncio.Task[None] | None = None
+        self._slow_writes = 0
+        self._use_thread_until = 0.0
+
+    async def write(self, record: bytes) -> None:
+        began = monotonic()
+        if self._drain is None and began >= self._use_thread_until and self._destination.try_append(record):
+            self._note_duration(monotonic() - began)
+            return
+        if len(self._waiting) >= _MAX_WAITING:
+            raise TimeoutError(f"{_MAX_WAITING} audit records are already waiting to be written")
+        written = asyncio.get_running_loop().create_future()
+        self._waiting.append((record, written))
+        self._drain = self._drain or asyncio.create_task(self._write_waiting())
+        await written
+
+    async def close(self, finish: Callable[[], None] = lambda: None) -> None:
+        """Write what is waiting, and then call `finish` in the thread."""
+        self._use_thread_until = float("inf")
+        if self._drain:
+            await self._drain
+        await asyncio.get_running_loop().run_in_executor(self._thread, finish)
+        self._thread.shutdown(wait=False)
+
+    def _note_duration(self, seconds: float) -> None:
+        # One slow write is more often a busy processor than a slow disk.
+        self._slow_writes = self._slow_writes + 1 if seconds > _SLOW_WRITE else 0
+        if seconds > _STALL or self._slow_writes >= _SLOW_STREAK:
+            self._use_thread_until = monotonic() + _THREAD_PERIOD
+
+    async def _write_waiting(self) -> None:
+        loop = asyncio.get_running_loop()
+        while self._waiting:
+            batch, self._waiting = self._waiting, []
+            failure = None
+            try:
+                await loop.run_in_executor(self._thread, self._destination.append, [record for record, _ in batch])
+            except Exception as error:
+                failure = error
+            for _, written in batch:
+                if written.cancelled():
+                    continue
+                if failure:
+                    written.set_exception(failure)
+                else:
+                    written.set_result(None)
+        self._drain = None
