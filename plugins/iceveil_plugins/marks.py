@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-TOKEN_PREFIX = "iceveil_pat_"
+OWN_PREFIX = "iceveil_"
+TOKEN_PREFIX = f"{OWN_PREFIX}pat_"
 WORKLOAD_HEADERS = ("x-iceveil-workload-identity-provider", "x-snowflake-workload-identity-provider")
 
 

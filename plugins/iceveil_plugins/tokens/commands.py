@@ -1,0 +1,103 @@
+"""`iceveil token create`, `list` and `revoke`."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+
+import click
+
+from iceveil.api import Deployment, Json, parse_duration, pass_deployment
+from iceveil_plugins.console import choose_entry, entry_option, print_table, printable
+from iceveil_plugins.tokens.plugin import TokenOptions
+from iceveil_plugins.tokens.store import changing_tokens, read_tokens
+from iceveil_plugins.tokens.token import StoredToken, id_of, new_token
+
+_TEN_YEARS = 3650 * 86400
+_COLUMNS = ("id", "user", "role", "status", "expires_at", "comment")
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def _text(_context: click.Context, _parameter: click.Parameter, text: str | None) -> str | None:
+    if text is not None and (not text or text != text.strip() or not text.isprintable()):
+        raise click.BadParameter("must be visible text, without a space at either end")
+    return text
+
+
+def _lifetime(_context: click.Context, _parameter: click.Parameter, text: str) -> float:
+    try:
+        seconds = parse_duration(text)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    if not 1 <= seconds <= _TEN_YEARS:
+        raise click.BadParameter("must be between 1s and 3650d")
+    return seconds
+
+
+@click.group()
+def token() -> None:
+    """Create, list and revoke access tokens."""
+
+
+@token.command()
+@click.option("--user", required=True, callback=_text, help="Whom the token stands for.")
+@click.option("--role", required=True, callback=_text, help="Its one role; `external` for a listing's consumer.")
+@click.option("--expires", default="30d", show_default=True, metavar="DURATION", callback=_lifetime, help="Lifetime.")
+@click.option("--comment", callback=_text, help="A note for `list` to show.")
+@entry_option
+@_json_option
+@pass_deployment
+def create(
+    deployment: Deployment, user: str, role: str, expires: float, comment: str | None, entry: str | None, as_json: bool
+) -> None:
+    """Make a token, and print its secret this once."""
+    secret, stored = new_token(user, role, expires, comment)
+    with changing_tokens(_file(deployment, entry)) as tokens:
+        tokens[stored.id] = stored
+    shown = _describe(stored)
+    click.echo(json.dumps({"token": secret, **shown}, indent=2) if as_json else secret)
+    click.echo(
+        f"Token {stored.id} is for {user} as {role} until {shown['expires_at']}. It is not shown again.", err=True
+    )
+
+
+@token.command("list")
+@click.option("--user", help="Only this user's tokens.")
+@entry_option
+@_json_option
+@pass_deployment
+def list_tokens(deployment: Deployment, user: str | None, entry: str | None, as_json: bool) -> None:
+    """Show each token's id, user, role and status."""
+    tokens = [_describe(t) for t in read_tokens(_file(deployment, entry)).values() if user in (None, t.user)]
+    if as_json:
+        click.echo(json.dumps(tokens, indent=2))
+    elif tokens:
+        print_table([name.upper() for name in _COLUMNS], ([t[name] or "" for name in _COLUMNS] for t in tokens))
+    else:
+        click.echo("No tokens. Make one with `iceveil token create --user USER --role ROLE`.", err=True)
+
+
+@token.command()
+@click.argument("token_id", metavar="ID")
+@entry_option
+@_json_option
+@pass_deployment
+def revoke(deployment: Deployment, token_id: str, entry: str | None, as_json: bool) -> None:
+    """End a token, and all that was issued from it. ID is from `list`, or the token itself."""
+    token_id = id_of(token_id) or token_id
+    path = _file(deployment, entry)
+    with changing_tokens(path) as tokens:
+        if token_id not in tokens:
+            # Not quoted: it may be most of a secret.
+            raise click.UsageError(f"No token in {path} has that id; see `iceveil token list`.")
+        revoked_at = tokens[token_id].revoked_at or datetime.now(UTC).replace(microsecond=0)
+        stored = tokens[token_id] = tokens[token_id].model_copy(update={"revoked_at": revoked_at})
+    summary = printable(f"Revoked token {token_id} of {stored.user}.")
+    click.echo(json.dumps(_describe(stored), indent=2) if as_json else summary)
+
+
+def _file(deployment: Deployment, entry: str | None) -> Path:
+    return choose_entry(deployment.options(TokenOptions), entry, "`identity` entry with `plugin: tokens`").file
+
+
+def _describe(stored: StoredToken) -> Json:
+    return stored.model_dump(mode="json", exclude={"hash"}) | {"status": stored.status}

@@ -1,0 +1,94 @@
+"""Reads and changes the file of token hashes."""
+
+import fcntl
+import os
+import re
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import yaml
+
+from iceveil.api import ConfigError, Document, Problem, load_yaml
+from iceveil_plugins.tokens.token import StoredToken
+
+_REFERENCE = re.compile(r"\$\{[^}]*\}")
+
+
+class TokenFile(Document):
+    tokens: tuple[StoredToken, ...] = ()
+
+
+def read_tokens(path: Path) -> dict[str, StoredToken]:
+    """By id. A missing file holds none yet, and a damaged one raises `ConfigError`."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise ConfigError([Problem(str(path), "", f"cannot be read: {error.strerror}")]) from None
+    tokens: dict[str, StoredToken] = {}
+    for index, token in enumerate(load_yaml(path, TokenFile).tokens):
+        if tokens.setdefault(token.id, token) is not token:
+            raise ConfigError([Problem(str(path), f"tokens[{index}].id", "is used twice", "remove one of the entries")])
+    return tokens
+
+
+@contextmanager
+def changing_tokens(path: Path) -> Iterator[dict[str, StoredToken]]:
+    """The tokens, to change in place. Other commands wait, and readers see the old file or the new one."""
+    try:
+        path = path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _opened(path.parent) as directory:
+            # The file itself cannot carry the lock, since it is replaced.
+            fcntl.flock(directory, fcntl.LOCK_EX)
+            tokens = read_tokens(path)
+            yield tokens
+            _replace(path, _render(tokens))
+            os.fsync(directory)
+    except OSError as error:
+        raise ConfigError([Problem(str(path), "", f"cannot be written: {error.strerror}")]) from None
+
+
+@contextmanager
+def _opened(directory: Path) -> Iterator[int]:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _render(tokens: dict[str, StoredToken]) -> str:
+    entries = [
+        {key: _REFERENCE.sub(r"$\g<0>", text) for key, text in token.model_dump(mode="json", exclude_none=True).items()}
+        for token in tokens.values()
+    ]
+    body = yaml.safe_dump({"version": 1, "tokens": entries}, sort_keys=False)
+    return f"# Written by `iceveil token`. It holds hashes, and no secret.\n{body}"
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.new")
+    draft.unlink(missing_ok=True)
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            _keep_access(path, file.fileno())
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _keep_access(path: Path, descriptor: int) -> None:
+    """The proxy may run as another user than this command."""
+    with suppress(FileNotFoundError):
+        old = path.stat()
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+        with suppress(PermissionError):
+            os.fchown(descriptor, -1, old.st_gid)
+            os.fchown(descriptor, old.st_uid, -1)
