@@ -1,0 +1,65 @@
+"""Trino, assembled from its Maven artifacts, since its server archive is no longer published there."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import requests
+
+from tests.interop.stack.iceberg_rest import class_path
+from tests.interop.stack.process import OFFLINE_AWS, QUICK_JVM, free_ports, server
+from tests.interop.stack.tools import conda_program, maven_jars
+from tests.interop.stack.worker import EngineError
+
+VERSION = "483"
+LAUNCHER = Path(__file__).parent / "java" / "LoopbackTrino.java"
+
+
+@dataclass(frozen=True)
+class Trino:
+    uri: str
+
+    def sql(self, statement: str) -> list[dict]:
+        """Run a statement and collect its rows."""
+        headers = {"X-Trino-User": "interop"}
+        page = requests.post(f"{self.uri}/v1/statement", statement.encode(), headers=headers, timeout=300).json()
+        rows = []
+        while True:
+            if "error" in page:
+                raise EngineError(_causes(page["error"]["failureInfo"]))
+            names = [column["name"] for column in page.get("columns", [])]
+            rows += [dict(zip(names, row, strict=True)) for row in page.get("data", [])]
+            if "nextUri" not in page:
+                return rows
+            page = requests.get(page["nextUri"], headers=headers, timeout=300).json()
+
+    def attach(self, name: str, properties: Mapping[str, str]) -> None:
+        """Add an Iceberg catalog."""
+        listed = ", ".join(f"\"{key}\" = '{value}'" for key, value in properties.items())
+        self.sql(f"CREATE CATALOG {name} USING iceberg WITH ({listed})")
+
+
+@contextmanager
+def trino_server(folder: Path) -> Iterator[Trino]:
+    """A Trino with no catalog yet."""
+    jars = maven_jars("trino", f"io.trino:trino-main:{VERSION}", f"io.trino:trino-iceberg:{VERSION}")
+    # A plugin normally has a class loader of its own. On one class path, these two logging bridges form a loop.
+    jars = [jar for jar in jars if "log4j-slf4j" not in jar.name]
+    [port] = free_ports(1)
+    command = [conda_program("java", "openjdk=25"), *QUICK_JVM, "-Xmx3g", "-XX:ReservedCodeCacheSize=256m"]
+    command += ["--add-modules=jdk.incubator.vector", f"-Djava.io.tmpdir={folder}", "-cp", class_path(jars)]
+    log = folder / "trino.log"
+    with server(
+        [*command, LAUNCHER, port],
+        log=log,
+        ready=lambda: "Iceberg connector ready" in log.read_text(),
+        env=OFFLINE_AWS,
+        timeout=400,
+    ):
+        yield Trino(f"http://127.0.0.1:{port}")
+
+
+def _causes(failure: dict) -> str:
+    cause = failure.get("cause")
+    return f"{failure.get('message')}{f' <- {_causes(cause)}' if cause else ''}"
