@@ -1,17 +1,13 @@
 """What goes into a build and what comes out. Both can be pickled, so a build can run in another process."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, field
 
-if TYPE_CHECKING:
-    from pyiceberg.schema import Schema
-    from pyroaring import FrozenBitMap
+from pyiceberg.schema import Schema
+from pyroaring import FrozenBitMap
 
-    from iceveil.policy import Redaction
-    from iceveil.source import SourceFile, Storage
+from iceveil.policy import Redaction
+from iceveil.source import SourceFile, Storage
 
 
 @dataclass(frozen=True)
@@ -39,3 +35,8 @@ class FileStats:
     lower_bounds: Mapping[int, bytes]
     upper_bounds: Mapping[int, bytes]
     footer_digest: str
+    greatest_numbers: Mapping[int, bytes] = field(default_factory=dict)
+    """For pruning alone: the upper bounds, NaN aside, of the fields that hold a NaN and so have no `upper_bounds`.
+
+    Published as a bound, one would be Spark's answer to MAX, where the right answer is NaN.
+    """

@@ -1,0 +1,96 @@
+"""A policy compiled for one set of columns, and applied to rows: deletes, then the row filter, then masks."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from threading import Lock
+
+import polars as pl
+import pyarrow as pa
+from cachetools import LRUCache, cached
+from pyiceberg.schema import Schema, index_by_id
+from pyiceberg.types import BooleanType, NestedField
+from pyroaring import FrozenBitMap
+
+from iceveil.copies.build.arrays import conform
+from iceveil.copies.build.layout import Column, columns_of, published_elements
+from iceveil.copies.build.thrift import Record
+from iceveil.policy import Program, Redaction
+
+# Readers refuse a file with no column, so a bare row count gets an empty one, under the last id a table could use.
+_FILLER = NestedField(2_147_483_447, "_empty", BooleanType())
+
+_SLICE_SIZE = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that builds share when they apply the same policy to the same columns."""
+
+    program: Program
+    inputs: dict[str, Column]
+    outputs: tuple[Column, ...]
+    changed: dict[str, pl.Expr]
+    elements: Sequence[Sequence[Record]]
+    field_ids: frozenset[int]
+
+    def visible(self, frame: pl.DataFrame, deleted: FrozenBitMap, start: int) -> pl.Series:
+        """Which rows are neither deleted nor filtered out. `start` is the first one's position in its file."""
+        live = _live_rows(deleted, start, frame.height)
+        if self.program.keep is None:
+            return live
+        keep = self.program.keep.fill_null(False)
+        inputs = frame_of([frame[name] for name in self.program.keep_columns], frame.height)
+        if live.all():
+            return _evaluate(inputs, {"keep": keep})["keep"]
+        # The filter must not see a deleted row: it could fail on one.
+        positions = live.arg_true()
+        return live.scatter(positions, _evaluate(inputs.filter(live), {"keep": keep})["keep"])
+
+    def govern(self, frame: pl.DataFrame, columns: Sequence[Column]) -> list[pa.Array]:
+        """The given output columns for visible rows."""
+        masks = {column.name: self.changed[column.name] for column in columns if column.name in self.changed}
+        masked = _evaluate(frame, masks) if masks else frame
+        return [
+            conform((masked if column.name in masks else frame)[column.name].to_arrow(), column.arrow)
+            for column in columns
+        ]
+
+    def batches(self, frame: pl.DataFrame, visible: pl.Series) -> Iterator[pa.RecordBatch]:
+        """Every output column for the visible rows, in slices, because Arrow spells out each repeated string."""
+        step = max(1, frame.height * _SLICE_SIZE // max(int(frame.estimated_size()), _SLICE_SIZE))
+        names = [column.name for column in self.outputs]
+        for start in range(0, frame.height, step):
+            rows = frame.slice(start, step).filter(visible.slice(start, step))
+            if rows.height:
+                yield pa.RecordBatch.from_arrays(self.govern(rows, self.outputs), names)
+
+
+@cached(LRUCache(256), key=lambda redaction, wanted: (redaction, wanted.model_dump_json()), lock=Lock())
+def recipe_for(redaction: Redaction, wanted: Schema) -> Recipe:
+    """Compile `redaction` for the `wanted` columns."""
+    program = redaction.compile(wanted)
+    outputs, changed = columns_of(program.output_schema), dict(program.changed)
+    if not outputs:
+        outputs, changed = columns_of(Schema(_FILLER)), {_FILLER.name: pl.lit(None, pl.Boolean)}
+    inputs = {column.name: column for column in columns_of(program.read_schema)}
+    field_ids = frozenset(index_by_id(program.output_schema))
+    return Recipe(program, inputs, outputs, changed, published_elements(outputs), field_ids)
+
+
+def frame_of(columns: Sequence[pl.Series], rows: int) -> pl.DataFrame:
+    """A frame that has `rows` rows even if it has no column."""
+    return pl.DataFrame(columns) if columns else pl.DataFrame(height=rows)
+
+
+def _evaluate(frame: pl.DataFrame, expressions: dict[str, pl.Expr]) -> pl.DataFrame:
+    # Unlike `select`, this repeats a constant for every row.
+    return frame.with_columns([expression.alias(name) for name, expression in expressions.items()])
+
+
+def _live_rows(deleted: FrozenBitMap, start: int, rows: int) -> pl.Series:
+    live = pl.Series([True]).new_from_index(0, rows)
+    first, count = deleted.range_cardinality(0, start), deleted.range_cardinality(start, start + rows)
+    if not count:
+        return live
+    positions = pa.py_buffer(deleted[first : first + count].to_array())
+    return live.scatter(pl.Series(pa.Array.from_buffers(pa.uint32(), count, [None, positions])) - start, False)

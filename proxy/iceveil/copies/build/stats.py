@@ -1,0 +1,148 @@
+"""Exact statistics of chunks, and from them the statistics of a file in Iceberg's form."""
+
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyiceberg.types import BinaryType, DecimalType, StringType
+from pyiceberg.utils.truncate import truncate_upper_bound_binary_string
+
+from iceveil.copies.build import parquet
+from iceveil.copies.build.layout import Leaf
+from iceveil.copies.build.thrift import Record
+
+# Longer than the 16 that Iceberg's writers keep, so that a governed bound is as tight as its source's.
+BOUND_LENGTH = 64
+
+_MAX_RECORDED = 4096
+_FLOAT_FORMATS = {parquet.FLOAT: "<f", parquet.DOUBLE: "<d"}
+
+
+@dataclass(frozen=True, slots=True)
+class ChunkStats:
+    """Figures of a leaf outside any list or map. The bounds ignore NaN and are in Parquet's plain encoding."""
+
+    values: int
+    nulls: int
+    nans: int
+    low: bytes | None
+    high: bytes | None
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether there is no value to bound."""
+        return self.nulls + self.nans == self.values
+
+    @property
+    def is_complete(self) -> bool:
+        return self.is_empty or (self.low is not None and self.high is not None)
+
+
+def recorded_stats(metadata: Record) -> ChunkStats | None:
+    """What a chunk's writer recorded. Not for floats: writers count no NaN, and may give a zero the other sign."""
+    recorded = metadata.get("statistics", {})
+    if "nulls" not in recorded:
+        return None
+    low = recorded.get("min") if recorded.get("min_is_exact", True) else None
+    high = recorded.get("max") if recorded.get("max_is_exact", True) else None
+    return ChunkStats(metadata["values"], recorded["nulls"], 0, low, high)
+
+
+def float_stats(leaf: Leaf, array: pa.Array) -> ChunkStats:
+    """Measure a float or double leaf."""
+    series = pl.Series(array)
+    form = _FLOAT_FORMATS[leaf.physical_type]
+    nans = int(series.is_nan().sum())
+    if nans + array.null_count == len(array):
+        return ChunkStats(len(array), array.null_count, nans, None, None)
+    low: Any = series.min()
+    high: Any = series.max()
+    if low == 0 or high == 0:
+        signs = 1 / series.filter(series == 0)
+        low = low or (-0.0 if (signs < 0).any() else 0.0)
+        high = high or (0.0 if (signs > 0).any() else -0.0)
+    return ChunkStats(len(array), array.null_count, nans, struct.pack(form, low), struct.pack(form, high))
+
+
+def byte_stats(array: pa.Array) -> ChunkStats:
+    """Measure a string or binary leaf whose bounds were too long for the encoder to record."""
+    bounds = pc.min_max(array.cast(pa.large_binary()))
+    return ChunkStats(len(array), array.null_count, 0, bounds["min"].as_py(), bounds["max"].as_py())
+
+
+def footer_statistics(leaf: Leaf, stats: ChunkStats | None) -> Record | None:
+    """A chunk's statistics for a governed footer."""
+    if stats is None:
+        return None
+    # Readers that sort NaN last would skip a row group by bounds that leave it out.
+    if stats.nans or stats.low is None or stats.high is None or max(len(stats.low), len(stats.high)) > _MAX_RECORDED:
+        return {"nulls": stats.nulls}
+    low, high = stats.low, stats.high
+    if form := _FLOAT_FORMATS.get(leaf.physical_type):
+        # Parquet wants bounds of zero to take in both zeros.
+        low = struct.pack(form, struct.unpack(form, low)[0] or -0.0)
+        high = struct.pack(form, struct.unpack(form, high)[0] or 0.0)
+    return {"nulls": stats.nulls, "min": low, "max": high}
+
+
+def lower_bound(leaf: Leaf, chunks: Sequence[ChunkStats]) -> bytes | None:
+    """The least value of a file, in Iceberg's binary form."""
+    low = _extreme(leaf, [chunk.low for chunk in chunks if not chunk.is_empty], min)
+    if low is None:
+        return None
+    if isinstance(leaf.type, StringType):
+        text = _text(low)
+        return None if text is None else text[:BOUND_LENGTH].encode()
+    return low[:BOUND_LENGTH] if isinstance(leaf.type, BinaryType) else low
+
+
+def upper_bound(leaf: Leaf, chunks: Sequence[ChunkStats]) -> bytes | None:
+    """The greatest value of a file, NaN aside, in Iceberg's binary form."""
+    high = _extreme(leaf, [chunk.high for chunk in chunks if not chunk.is_empty], max)
+    if high is None:
+        return None
+    if isinstance(leaf.type, StringType):
+        text = _text(high)
+        return None if text is None else _text_ceiling(text)
+    return truncate_upper_bound_binary_string(high, BOUND_LENGTH) if isinstance(leaf.type, BinaryType) else high
+
+
+def _extreme(leaf: Leaf, bounds: Sequence[bytes | None], choose: Any) -> bytes | None:
+    if not bounds or None in bounds:
+        return None
+    chosen: bytes = choose(bounds, key=lambda bound: _sort_key(leaf, bound))
+    if not isinstance(leaf.type, DecimalType):
+        return chosen
+    unscaled: int = _sort_key(leaf, chosen)
+    return unscaled.to_bytes((unscaled + (unscaled < 0)).bit_length() // 8 + 1, "big", signed=True)
+
+
+def _sort_key(leaf: Leaf, bound: bytes) -> Any:
+    if leaf.physical_type in (parquet.INT32, parquet.INT64):
+        return int.from_bytes(bound, "little", signed=True)
+    if form := _FLOAT_FORMATS.get(leaf.physical_type):
+        # The sign bit puts -0.0 before 0.0.
+        return struct.unpack(form, bound)[0], bound[-1] < 128
+    return int.from_bytes(bound, "big", signed=True) if isinstance(leaf.type, DecimalType) else bound
+
+
+def _text(bound: bytes) -> str | None:
+    try:
+        return bound.decode()
+    except UnicodeDecodeError:
+        return None
+
+
+def _text_ceiling(text: str) -> bytes | None:
+    """`text` if it is short, or else a short text that sorts after it."""
+    if len(text) <= BOUND_LENGTH:
+        return text.encode()
+    prefix = text[:BOUND_LENGTH].rstrip("\U0010ffff")
+    if not prefix:
+        return None
+    following = "\ue000" if prefix[-1] == "\ud7ff" else chr(ord(prefix[-1]) + 1)  # surrogates lie between
+    return (prefix[:-1] + following).encode()
