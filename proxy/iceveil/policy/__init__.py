@@ -1,5 +1,24 @@
 """Folds restrictions with a caller's identity, binds them to a table, and compiles them for Polars."""
 
+from iceveil.policy.folding import Folded, check_expression, fold
+from iceveil.policy.lint import lint
+from iceveil.policy.redaction import NO_REDACTION, Redaction
+from iceveil.policy.resolution import Resolution, resolve
+from iceveil.policy.schema_change import check_schema_change
 from iceveil.policy.values import Evaluation, Finding, MappingTable, Program
 
-__all__ = ["Evaluation", "Finding", "MappingTable", "Program"]
+__all__ = [
+    "NO_REDACTION",
+    "Evaluation",
+    "Finding",
+    "Folded",
+    "MappingTable",
+    "Program",
+    "Redaction",
+    "Resolution",
+    "check_expression",
+    "check_schema_change",
+    "fold",
+    "lint",
+    "resolve",
+]

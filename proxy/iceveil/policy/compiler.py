@@ -1,0 +1,63 @@
+"""Turns a folded, bound tree into a Polars expression."""
+
+from collections.abc import Callable
+
+import polars as pl
+from pyiceberg.types import BooleanType
+
+from iceveil.policy.casts import convert, is_untyped_null
+from iceveil.policy.functions import FUNCTIONS
+from iceveil.policy.functions.logic import comparable
+from iceveil.policy.functions.masks import keyed_hash
+from iceveil.policy.tree import Call, Fault, Literal, Member, Node, PolicyError
+from iceveil.policy.typed import Typed, constant, derive, make_struct
+
+Reader = Callable[[Node], Typed]
+"""Gives the value of a column or of `val`."""
+
+
+def compile_node(node: Node, read: Reader, hash_key: str | None) -> Typed:
+    """Raises PolicyError if the types do not fit."""
+    if isinstance(node, Literal):
+        return constant(node)
+    if isinstance(node, Fault):
+        raise PolicyError(node.message)
+    if not isinstance(node, Call | Member):
+        return read(node)
+    arguments = [compile_node(argument, read, hash_key) for argument in node.args]
+    if isinstance(node, Member):
+        return _member(node, arguments)
+    return apply(node.name, arguments, hash_key)
+
+
+def apply(name: str, arguments: list[Typed], hash_key: str | None = None) -> Typed:
+    """Call a function or operator."""
+    function = keyed_hash(hash_key) if name == "keyed_hash" else FUNCTIONS[name]
+    try:
+        return function.apply(arguments)
+    except PolicyError as error:
+        raise PolicyError(f"in {public_name(name)}, {error}") from None
+
+
+def public_name(name: str) -> str:
+    """A function or operator as its author wrote it."""
+    return "-" if name == "NEGATE" else name.removeprefix("TRINO ")
+
+
+def _member(node: Member, arguments: list[Typed]) -> Typed:
+    if any(map(is_untyped_null, arguments)):
+        return Typed(pl.lit(False), BooleanType())
+    keys = [Typed(pl.nth(i), type_) for i, type_ in enumerate(node.types)]
+    types = [comparable(pair) for pair in zip(arguments, keys, strict=True)]
+    values = list(map(convert, arguments, types))
+    rows = node.rows.select(key.expr.alias(str(i)) for i, key in enumerate(map(convert, keys, types)))
+    if any(series.has_nulls() for series in rows):
+        raise PolicyError("a mapping table has a value that does not fit the type of the column it is compared with")
+    if len(values) == 1:
+        found = values[0].expr.is_in(rows.to_series().implode()).fill_null(False)
+    else:
+        found = make_struct({str(i): value.expr for i, value in enumerate(values)}).is_in(rows.to_struct().implode())
+    failed = derive(pl.lit(None), BooleanType(), *values).failed
+    if failed is None:
+        return Typed(found, BooleanType())
+    return Typed(pl.when(~failed).then(found), BooleanType(), failed, adds_nulls=True)

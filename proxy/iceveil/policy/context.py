@@ -1,0 +1,46 @@
+"""The functions that tell who is calling. Their results enter the tree as values, never as text."""
+
+from datetime import date
+
+from iceveil.api import Principal
+from iceveil.policy.tree import NULL, Call, Fault, Literal, Node, call, first_fault, literal
+
+CONTEXT_ARITY = {
+    "current_user": 0,
+    "current_role": 0,
+    "current_date": 0,
+    "is_role_in_session": 1,
+    "user_tag": 1,
+    "user_has_tag": 2,
+}
+TAG_FUNCTIONS = ("user_tag", "user_has_tag")
+
+
+def bind_context(node: Node, caller: Principal, today: date) -> Node:
+    """The value of a context function; any other node as it is."""
+    match node:
+        case Call("current_user"):
+            return literal(caller.user)
+        case Call("current_date"):
+            return literal(today)
+        case Call("current_role"):
+            roles = tuple(caller.roles - caller.inherited_roles)
+            return _single(roles, "current_role() is ambiguous, because the caller holds several roles")
+        case Call("is_role_in_session", (role,)):
+            return call("IN", role, *map(literal, caller.roles))
+        case Call(name, (tag, *rest)) if name in TAG_FUNCTIONS:
+            return _tag(caller, tag, rest)
+    return node
+
+
+def _tag(caller: Principal, tag: Node, tested: list[Node]) -> Node:
+    if not isinstance(tag, Literal) or not isinstance(tag.value, str | None):
+        return Fault(first_fault(tag) or "a tag's name must be a string")
+    values = tuple(set(caller.tags.get(tag.value, ()))) if tag.value is not None else ()
+    if tested:
+        return call("IN", *tested, *map(literal, values))
+    return _single(values, "user_tag() is ambiguous, because the caller's tag has several values; use user_has_tag()")
+
+
+def _single(values: tuple[str, ...], ambiguity: str) -> Node:
+    return Fault(ambiguity) if len(values) > 1 else literal(values[0]) if values else NULL

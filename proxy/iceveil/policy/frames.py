@@ -1,0 +1,68 @@
+"""Compiles expressions against the columns of a frame."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import polars as pl
+from pyiceberg.types import NestedField, StructType
+
+from iceveil.policy.casts import cast, fit
+from iceveil.policy.columns import find_field
+from iceveil.policy.compiler import compile_node
+from iceveil.policy.functions.signature import boolean
+from iceveil.policy.tree import Field, Node, PolicyError, walk
+from iceveil.policy.typed import Typed, column, dtype, struct_field
+
+
+@dataclass(frozen=True)
+class Frame:
+    """Top-level columns, as Polars has them."""
+
+    fields: Sequence[NestedField]
+    hash_key: str | None
+
+    def compile(self, node: Node, value: Typed | None = None) -> Typed:
+        def read(leaf: Node) -> Typed:
+            if isinstance(leaf, Field):
+                return self.read(leaf)
+            if value is None:
+                raise PolicyError("only a mask has a val")
+            return value
+
+        return compile_node(node, read, self.hash_key)
+
+    def condition(self, node: Node) -> Typed:
+        return boolean(self.compile(node))
+
+    def mask(self, node: Node, value: Typed) -> Typed:
+        return fit(self.compile(node, value), value.type)
+
+    def read(self, field: Field) -> Typed:
+        steps = find_field(self.fields, field.id)
+        if steps is None:
+            raise PolicyError("a column that it reads is not in this snapshot's schema")
+        expr, type_ = column(steps[0][1].name), steps[0][1].field_type
+        for position, step in steps[1:]:
+            assert isinstance(type_, StructType)
+            expr, type_ = struct_field(expr, type_, position), step.field_type
+        return cast(Typed(expr, type_, adds_nulls=True), field.type or type_)
+
+    def try_out(self, value: Typed) -> None:
+        """Have Polars check the expression now, rather than in the middle of a build."""
+        with polars_errors():
+            pl.DataFrame(schema={field.name: dtype(field.field_type) for field in self.fields}).select(value.expr)
+
+
+def fields_read(*nodes: Node) -> set[int]:
+    """The ids that bound expressions read."""
+    return {part.id for node in nodes for part in walk(node) if isinstance(part, Field)}
+
+
+@contextmanager
+def polars_errors() -> Iterator[None]:
+    """Drop Polars' message, which may quote a value."""
+    try:
+        yield
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
+        raise PolicyError("it cannot be computed for these column types") from None

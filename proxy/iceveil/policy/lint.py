@@ -1,0 +1,188 @@
+"""Finds what is wrong or risky in a table's restrictions, whoever the caller is."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import date
+
+import polars as pl
+import pyarrow as pa
+from pyiceberg.schema import Schema
+
+from iceveil.api import ExpressionError, Name, PolicyKind, Principal, Restriction, Table, format_name
+from iceveil.policy.binding import Binding, bind
+from iceveil.policy.columns import Columns, MissingColumn
+from iceveil.policy.context import CONTEXT_ARITY
+from iceveil.policy.folding import FoldedRestriction, check_expression, expression_of, fold
+from iceveil.policy.mappings import select_keys
+from iceveil.policy.resolution import conflicts, select_effective
+from iceveil.policy.simplify import simplify
+from iceveil.policy.tree import (
+    NULL,
+    TRUE,
+    Call,
+    Exists,
+    Literal,
+    Member,
+    Node,
+    PolicyError,
+    first_fault,
+    literal,
+    rewrite,
+    walk,
+)
+from iceveil.policy.typed import dtype
+from iceveil.policy.values import Finding, MappingTable
+
+_ANY_KEY = "any key"
+
+
+def lint(
+    restrictions: Iterable[Restriction], table: Table | None, mappings: Mapping[Name, Schema] | None
+) -> list[Finding]:
+    """With no table, only what needs no schema is checked; with no mappings, subqueries are not."""
+    findings: list[Finding] = []
+    sound = []
+    for restriction in restrictions:
+        try:
+            if restriction.expression is not None:
+                check_expression(restriction.expression, restriction.dialect)
+        except ExpressionError as error:
+            findings.append(Finding("error", restriction.name, str(error)))
+        else:
+            sound.append(restriction)
+            findings += _roles_to_shed(restriction)
+    if table is not None:
+        columns = Columns.of(table)
+        for restriction in sound:
+            findings += _misfits(restriction, columns, mappings)
+            findings += _layout_leaks(restriction, table, columns)
+        findings += _conflicts([each for each in sound if each.kind != PolicyKind.ROW_ACCESS_POLICY], columns)
+    return list(dict.fromkeys(findings))
+
+
+def _roles(restriction: Restriction) -> set[str]:
+    """The roles that the restriction names."""
+    named = set(restriction.except_roles)
+    for part in walk(expression_of(restriction), subqueries=True):
+        if isinstance(part, Call) and (part.name == "is_role_in_session" or Call("current_role") in part.args):
+            named |= {arg.value for arg in part.args if isinstance(arg, Literal) and isinstance(arg.value, str)}
+    return named
+
+
+def _fold_for(restriction: Restriction, *roles: str) -> FoldedRestriction:
+    return fold([[restriction]], Principal(user="", roles=frozenset(roles)), date.min).restrictions[0]
+
+
+def _roles_to_shed(restriction: Restriction) -> Iterator[Finding]:
+    roles = sorted(_roles(restriction))
+    spared = [held for held in ((), *((role,) for role in roles)) if _fold_for(restriction, *held).is_exempt]
+    for role in roles:
+        tighter = (_fold_for(restriction, role, *held) for held in spared)
+        if any(not each.is_exempt and first_fault(each.node) is None for each in tighter):
+            yield Finding(
+                "warning",
+                restriction.name,
+                f"it restricts callers for holding the role {role}, which they can shed by logging in with another",
+                "restrict everyone, and exempt the roles that may see more",
+            )
+
+
+def _misfits(restriction: Restriction, columns: Columns, mappings: Mapping[Name, Schema] | None) -> Iterator[Finding]:
+    """Bind every branch, with the caller's values left open."""
+    try:
+        node = rewrite(simplify(expression_of(restriction)), lambda part: _left_open(part, mappings))
+    except _InMapping as error:
+        yield Finding("error", restriction.name, str(error), error.hint)
+        return
+    for binding in bind(FoldedRestriction(restriction, 0, node), columns, _ANY_KEY):
+        if binding.error is not None:
+            where = f"on {columns.name(binding.field_id)}: " if binding.field_id is not None else ""
+            yield Finding("error", restriction.name, f"{where}{binding.error}", _hint(binding.error, columns))
+
+
+class _InMapping(Exception):
+    def __init__(self, message: str, hint: str | None = None) -> None:
+        super().__init__(message)
+        self.hint = hint
+
+
+def _left_open(node: Node, mappings: Mapping[Name, Schema] | None) -> Node:
+    """A stand-in, of the right type where that is known, for what depends on the caller."""
+    if isinstance(node, Call) and node.name in CONTEXT_ARITY:
+        if node.name in ("is_role_in_session", "user_has_tag"):
+            return Call("=", (node.args[-1], Call("concat", (literal(""),))))
+        return literal(date.fromisoformat("2000-01-01")) if node.name == "current_date" else NULL
+    if not isinstance(node, Exists):
+        return node
+    if mappings is None:
+        return Call("AND", (TRUE, *(Call("IS NULL", (arg,)) for arg in node.args)))
+    name = format_name(node.table)
+    if node.table not in mappings:
+        raise _InMapping(f"there is no mapping table {name}")
+    schema = mappings[node.table]
+    where, *keys = (rewrite(each, lambda part: _left_open(part, mappings)) for each in (node.where, *node.keys))
+    empty = MappingTable("", schema, lambda names: _no_rows(schema, names))
+    try:
+        rows, types = select_keys(replace(node, where=where, keys=tuple(keys)), empty, _ANY_KEY)
+    except PolicyError as error:
+        hint = _hint(error, Columns([], schema.model_dump(mode="json")))
+        raise _InMapping(f"in the mapping table {name}, {error}", hint) from None
+    return Member(node.args, types, "", rows) if node.keys else TRUE
+
+
+def _no_rows(schema: Schema, names: Sequence[str]) -> pa.Table:
+    return pl.DataFrame(
+        schema={each.name: dtype(each.field_type) for each in schema.fields if each.name in names}
+    ).to_arrow()
+
+
+def _hint(error: PolicyError, columns: Columns) -> str | None:
+    close = columns.suggestion(error.path) if isinstance(error, MissingColumn) else None
+    return f"did you mean {close}?" if close else None
+
+
+def _layout_leaks(restriction: Restriction, table: Table, columns: Columns) -> Iterator[Finding]:
+    if not restriction.column:
+        return
+    governed = columns.with_descendants(columns.bearers(restriction.column))
+    layouts = {
+        "partitions": [
+            *table.metadata.get("partition-specs", ()),
+            {"fields": table.metadata.get("partition-spec", ())},
+        ],
+        "sorts": table.metadata.get("sort-orders", ()),
+    }
+    for verb, specs in layouts.items():
+        used = {
+            id_ for spec in specs for each in spec["fields"] for id_ in each.get("source-ids") or [each["source-id"]]
+        }
+        for field_id in sorted(governed & used):
+            yield Finding(
+                "warning",
+                restriction.name,
+                f"the column {columns.name(field_id)} {verb} the table",
+                "the order of rows and their grouping into files still tell of its values",
+            )
+
+
+def _conflicts(restrictions: Sequence[Restriction], columns: Columns) -> Iterator[Finding]:
+    """Try a caller with no role, and one with each role that any of the restrictions names."""
+    rivals: dict[int, list[Restriction]] = {}
+    for restriction in restrictions:
+        for field_id in columns.bearers(restriction.column) if restriction.column else ():
+            rivals.setdefault(field_id, []).append(restriction)
+    for group in (group for group in rivals.values() if len(group) > 1):
+        for held in ((), *((role,) for role in sorted(set().union(*map(_roles, group))))):
+            bindings = [binding for each in group for binding in _assume_bound(_fold_for(each, *held), columns)]
+            effective = select_effective(bindings, columns)
+            for message in conflicts(effective, columns):
+                first = min(each.folded.restriction.name for each in effective)
+                yield Finding("error", first, message, "make their exemptions exclude each other, or drop one")
+
+
+def _assume_bound(folded: FoldedRestriction, columns: Columns) -> list[Binding]:
+    """A mask whose subquery is still open may well apply."""
+    bindings = bind(folded, columns, _ANY_KEY)
+    if any(isinstance(part, Exists) for part in walk(folded.node)):
+        return [replace(each, node=folded.node, error=None) for each in bindings]
+    return [each for each in bindings if each.is_active]

@@ -1,0 +1,73 @@
+"""Reduces a subquery to one caller's values."""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+
+import polars as pl
+from pyiceberg.types import IcebergType
+
+from iceveil.api import Name, format_name
+from iceveil.policy.columns import Columns
+from iceveil.policy.frames import Frame, fields_read, polars_errors
+from iceveil.policy.tree import FALSE, TRUE, Column, Exists, Fault, Member, Node, PolicyError, first_fault, rewrite
+from iceveil.policy.typed import Typed, type_name
+from iceveil.policy.values import MappingTable
+
+log = logging.getLogger(__name__)
+
+
+def reduce_subquery(node: Node, mappings: Mapping[Name, MappingTable], hash_key: str | None) -> Node:
+    """An `Exists` as TRUE, FALSE, a `Member` or a `Fault`; any other node as it is."""
+    if not isinstance(node, Exists):
+        return node
+    if fault := first_fault(node):
+        return Fault(fault)
+    if node.table not in mappings:
+        return Fault(f"the mapping table {format_name(node.table)} is missing or cannot be read")
+    try:
+        with polars_errors():
+            rows, types = select_keys(node, mappings[node.table], hash_key)
+    except PolicyError as error:
+        return Fault(f"in the mapping table {format_name(node.table)}, {error}")
+    if rows.is_empty() or not node.keys:
+        return FALSE if rows.is_empty() else TRUE
+    values = repr([series.to_physical().to_list() for series in rows])
+    return Member(node.args, types, hashlib.sha256(values.encode()).hexdigest(), rows)
+
+
+def select_keys(
+    node: Exists, table: MappingTable, hash_key: str | None
+) -> tuple[pl.DataFrame, tuple[IcebergType, ...]]:
+    """The sorted, distinct keys of the rows that pass, and their types. A key with a NULL matches nothing."""
+    schema = table.schema.model_dump(mode="json")
+    columns = Columns([], schema)
+    if shared := next((name for name in node.bare_names if columns.bearers((name,))), None):
+        raise PolicyError(f"{shared} could be a column of either table; use IN (SELECT ...) to compare it")
+    where, *keys = (
+        rewrite(each, lambda part: columns.input(part.path) if isinstance(part, Column) else part)
+        for each in (node.where, *node.keys)
+    )
+    frame = Frame(columns.top_fields(fields_read(where, *keys)) or table.schema.fields[:1], hash_key)
+    passes, values = frame.condition(where), [frame.compile(key) for key in keys or (TRUE,)]
+    if nested := next((value for value in values if not value.type.is_primitive), None):
+        raise PolicyError(f"a {type_name(nested.type)} cannot be compared")
+    rows = _computable(_read(table, [field.name for field in frame.fields], node.table), passes).filter(passes.expr)
+    named = {f"\0{i}": value.expr for i, value in enumerate(values)}
+    found = _computable(rows, *values).with_columns(**named).select(list(named)).drop_nulls().unique()
+    return found.sort(found.columns), tuple(value.type for value in values)
+
+
+def _read(table: MappingTable, names: list[str], name: Name) -> pl.DataFrame:
+    try:
+        return pl.DataFrame(table.read(names))
+    except Exception as error:  # Whatever went wrong, the policy cannot be applied; a shadow one must not refuse.
+        log.warning("Could not read the mapping table %s: %s", format_name(name), type(error).__name__)
+        raise PolicyError("the rows cannot be read") from None
+
+
+def _computable(rows: pl.DataFrame, *values: Typed) -> pl.DataFrame:
+    """Skipping such a row would widen NOT EXISTS."""
+    if any(value.failed is not None and not rows.filter(value.failed).is_empty() for value in values):
+        raise PolicyError("the subquery cannot be computed for some row")
+    return rows

@@ -1,0 +1,85 @@
+"""What a row filter lets a planner conclude from partitions and statistics."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import Any
+
+import polars as pl
+import pyiceberg.expressions as iceberg
+from pyiceberg import types as t
+from pyiceberg.expressions import AlwaysFalse, AlwaysTrue, BooleanExpression
+
+from iceveil.policy.casts import common_type, convert
+from iceveil.policy.columns import find_field
+from iceveil.policy.tree import FALSE, Call, Field, Literal, Member, Node
+from iceveil.policy.typed import Typed, column, constant
+
+# Not floats: Iceberg's statistics leave out NaN, which is the greatest number here.
+_ORDERED = (t.IntegerType, t.LongType, t.DecimalType, t.StringType, t.DateType, t.TimestampType, t.TimestamptzType)
+_TESTS: dict[str, Any] = {
+    "=": iceberg.EqualTo,
+    "<": iceberg.LessThan,
+    "<=": iceberg.LessThanOrEqual,
+    ">": iceberg.GreaterThan,
+    ">=": iceberg.GreaterThanOrEqual,
+    "IN": iceberg.In,
+    "IS NULL": iceberg.IsNull,
+    "IS NOT NULL": iceberg.NotNull,
+}
+_MIRRORED = {"=": "=", "<": ">", "<=": ">=", ">": "<", ">=": "<="}
+_MOST_VALUES = 200  # Iceberg's evaluators ignore a longer IN.
+
+
+def may_keep(node: Node, fields: Sequence[t.NestedField]) -> BooleanExpression:
+    """A condition that holds wherever the node is TRUE."""
+    match node:
+        case Call("AND", args):
+            return reduce(lambda a, b: a & b, (may_keep(arg, fields) for arg in args[:_MOST_VALUES]), AlwaysTrue())
+        case Call("OR", args) if len(args) <= _MOST_VALUES:
+            return reduce(lambda a, b: a | b, (may_keep(arg, fields) for arg in args))
+        case Call("NOT", (Call("IS NULL", (Field() as field,)),)):
+            return _test("IS NOT NULL", field, (), fields)
+        case Call(name, (Field() as field, *others)) if name in _TESTS:
+            return _test(name, field, others, fields)
+        case Call(name, (Literal() as value, Field() as field)) if name in _MIRRORED:
+            return _test(_MIRRORED[name], field, (value,), fields)
+        case Member():
+            return reduce(lambda a, b: a & b, (_among(node, i, fields) for i in range(len(node.args))))
+    return AlwaysFalse() if node == FALSE else AlwaysTrue()
+
+
+def _among(node: Member, position: int, fields: Sequence[t.NestedField]) -> BooleanExpression:
+    arg, type_ = node.args[position], node.types[position]
+    if not isinstance(type_, _ORDERED):
+        return AlwaysTrue()
+    values = node.rows.to_series(position).unique().sort()
+    if (
+        isinstance(type_, t.DateType | t.TimestampType | t.TimestamptzType)
+        and not values.dt.year().is_between(1, 9999).all()
+    ):
+        return AlwaysTrue()
+    if len(values) <= _MOST_VALUES:
+        return may_keep(Call("IN", (arg, *(Literal(value, type_) for value in values))), fields)
+    low, high = Call(">=", (arg, Literal(values[0], type_))), Call("<=", (arg, Literal(values[-1], type_)))
+    return may_keep(low, fields) & may_keep(high, fields)
+
+
+def _test(name: str, field: Field, others: Sequence[Node], fields: Sequence[t.NestedField]) -> BooleanExpression:
+    path = [step for _, step in find_field(fields, field.id) or ()]
+    constants = [constant(other) for other in others if isinstance(other, Literal)]
+    type_ = path[-1].field_type
+    # PyIceberg finds a field by its dotted name, which must thus be no other field's.
+    is_nameable = not any("." in each.name for each in (*fields, *path))
+    if not (is_nameable and isinstance(type_, _ORDERED) and type_ == field.type and len(constants) == len(others)):
+        return AlwaysTrue()
+    if common_type([Typed(column(path[0].name), type_), *constants]) != type_:
+        return AlwaysTrue()
+    values = [_value(each, type_) for each in constants]
+    reference = ".".join(step.name for step in path)
+    test: BooleanExpression = _TESTS[name](reference, values) if name == "IN" else _TESTS[name](reference, *values)
+    return test
+
+
+def _value(value: Typed, type_: t.IcebergType) -> Any:
+    """PyIceberg wants a decimal at its column's scale, which Polars gives it."""
+    return pl.select(convert(value, type_).expr).item()

@@ -1,0 +1,175 @@
+"""What is done to a table for one caller, by field id."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import polars as pl
+from pyiceberg.schema import Schema
+from pyiceberg.types import NestedField, StructType
+
+from iceveil.api import Json, Refusal, fold_case
+from iceveil.policy.columns import find_field, sightings
+from iceveil.policy.frames import Frame, fields_read
+from iceveil.policy.pruning import may_keep
+from iceveil.policy.tree import Call, Node, PolicyError
+from iceveil.policy.typed import Typed, column, looks_like_pattern, make_struct, struct_field
+from iceveil.policy.values import Program
+
+# Raise this when an expression's meaning changes, so that copies built under the old one are not served.
+_LANGUAGE_VERSION = 1
+_TELLS_OF_VALUES = ("doc", "initial-default", "write-default")
+
+
+@dataclass(frozen=True)
+class Redaction:
+    """It holds nothing of the caller beyond the values that their policies folded to."""
+
+    filters: tuple[Node, ...] = ()
+    masks: tuple[tuple[int, Node], ...] = ()
+    hidden: tuple[int, ...] = ()
+    masked_ids: frozenset[int] = frozenset()
+    """With the fields inside them, as has `hidden_ids`."""
+    hidden_ids: frozenset[int] = frozenset()
+    nullable_ids: frozenset[int] = frozenset()
+    """The fields that their mask can make null."""
+    inputs: tuple[NestedField, ...] = ()
+    """The top-level columns that the expressions read."""
+    hash_key: str | None = field(default=None, repr=False)
+    policy_names: tuple[str, ...] = field(default=(), compare=False)
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for callers whose policies fold alike."""
+        essence = (_LANGUAGE_VERSION, self.filters, self.masks, self.hidden, self.hash_key)
+        return hashlib.sha256(repr(essence).encode()).hexdigest()
+
+    @property
+    def filters_rows(self) -> bool:
+        return bool(self.filters)
+
+    def visible_schema(self, schema: Json) -> dict[str, Any]:
+        """Any of the table's schemas, as the caller sees it."""
+        kept = {key: schema[key] for key in ("type", "schema-id") if key in schema}
+        return {**kept, "fields": self._visible_fields(schema["fields"])}
+
+    def _visible_fields(self, fields: Iterable[Json]) -> list[Json]:
+        visible: list[Json] = []
+        for each in fields:
+            if each["id"] in self.hidden_ids:
+                continue
+            shown = {**each, "type": self._visible_type(each["type"])}
+            if _is_emptied(each["type"], shown["type"]):
+                continue
+            # A struct's own default and doc may tell of what is inside it.
+            if each["id"] in self.masked_ids or self._reaches_into(each["type"]):
+                shown = {key: value for key, value in shown.items() if key not in _TELLS_OF_VALUES}
+            visible.append({**shown, "required": False} if each["id"] in self.nullable_ids else shown)
+        return visible
+
+    def _visible_type(self, type_: Json | str) -> Json | str:
+        if isinstance(type_, str):
+            return type_
+        if "fields" in type_:
+            return {**type_, "fields": self._visible_fields(type_["fields"])}
+        return {**type_, **{p: self._visible_type(type_[p]) for p in ("element", "key", "value") if p in type_}}
+
+    def _reaches_into(self, type_: Json | str) -> bool:
+        return any(each.id in self.masked_ids or each.id in self.hidden_ids for each in sightings(type_))
+
+    def compile(self, wanted: Schema) -> Program:
+        """The program that produces these top-level fields, which have their source types."""
+        try:
+            return self._compile(wanted)
+        except PolicyError as error:
+            raise Refusal(f"The policies {', '.join(self.policy_names)} do not fit this snapshot: {error}.") from None
+
+    def _compile(self, wanted: Schema) -> Program:
+        visible = self.visible_schema(wanted.model_dump(mode="json"))
+        output = Schema.model_validate(visible)
+        masks = {id_: node for id_, node in self.masks if find_field(output.fields, id_)}
+        fields = self._with_inputs(wanted.fields, fields_read(*self.filters, *masks.values()))
+        frame = Frame(fields, self.hash_key)
+        changed: dict[str, pl.Expr] = {}
+        for each in wanted.fields:
+            if any(each.field_id == shown.field_id for shown in output.fields):
+                raw = column(each.name)
+                if (value := self._governed(raw, each, masks, frame)) is not raw:
+                    changed[each.name] = value.alias(each.name)
+        condition = Call("AND", self.filters)
+        keep = frame.condition(condition).expr if self.filters else None
+        return Program(
+            read_schema=Schema(*fields, schema_id=wanted.schema_id),
+            output_schema=output,
+            keep=keep,
+            keep_columns=_columns_read([] if keep is None else [keep], fields),
+            changed=changed,
+            changed_inputs=_columns_read(changed.values(), fields),
+            may_keep=may_keep(condition, fields),
+        )
+
+    def _with_inputs(self, wanted: tuple[NestedField, ...], needed: set[int]) -> list[NestedField]:
+        fields = list(wanted)
+        for extra in self.inputs:
+            is_needed = any(find_field([extra], id_) for id_ in needed)
+            if is_needed and all(extra.field_id != each.field_id for each in fields):
+                name = extra.name
+                while any(fold_case(each.name) == fold_case(name) for each in fields):
+                    name += "_"
+                fields.append(extra.model_copy(update={"name": name}))
+        return fields
+
+    def _governed(self, raw: pl.Expr, source: NestedField, masks: Mapping[int, Node], frame: Frame) -> pl.Expr:
+        """Masks go from the inside out, so that a struct's `val` has its fields' masks. Hidden fields go last."""
+        return self._without_hidden(_masked(raw, source, masks, frame), source)[0]
+
+    def _without_hidden(self, value: pl.Expr, source: NestedField) -> tuple[pl.Expr, bool]:
+        """The value, and whether anything of it is left."""
+        type_ = source.field_type
+        if source.field_id in self.hidden_ids or not isinstance(type_, StructType):
+            return value, source.field_id not in self.hidden_ids
+        before = [struct_field(value, type_, i) for i in range(len(type_.fields))]
+        after = list(map(self._without_hidden, before, type_.fields))
+        if all(new is old and is_left for old, (new, is_left) in zip(before, after, strict=True)):
+            return value, True
+        left = {each.name: new for each, (new, is_left) in zip(type_.fields, after, strict=True) if is_left}
+        return (_rebuilt(value, left), True) if left else (value, False)
+
+
+def _masked(value: pl.Expr, source: NestedField, masks: Mapping[int, Node], frame: Frame) -> pl.Expr:
+    type_ = source.field_type
+    if isinstance(type_, StructType) and any(find_field(type_.fields, id_) for id_ in masks):
+        inside = enumerate(type_.fields)
+        value = _rebuilt(value, {f.name: _masked(struct_field(value, type_, i), f, masks, frame) for i, f in inside})
+    if source.field_id not in masks:
+        return value
+    return frame.mask(masks[source.field_id], Typed(value, type_)).expr
+
+
+def _rebuilt(struct: pl.Expr, fields: dict[str, pl.Expr]) -> pl.Expr:
+    return pl.when(struct.is_not_null()).then(make_struct(fields))
+
+
+def _is_emptied(before: Json | str, after: Json | str) -> bool:
+    """Parquet and engines have no struct without fields, so it goes with its last one."""
+    return (
+        not isinstance(before, str)
+        and not isinstance(after, str)
+        and bool(before.get("fields"))
+        and not after["fields"]
+    )
+
+
+def _columns_read(expressions: Iterable[pl.Expr], fields: list[NestedField]) -> tuple[str, ...]:
+    expressions = list(expressions)
+    names = {name for expr in expressions for name in expr.meta.root_names()}
+    # Polars does not report a column that `column` had to select by pattern.
+    return tuple(each.name for each in fields if each.name in names or (expressions and looks_like_pattern(each.name)))
+
+
+NO_REDACTION = Redaction()

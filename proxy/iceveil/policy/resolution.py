@@ -1,0 +1,162 @@
+"""Combines a caller's folded restrictions into one verdict on one table."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from iceveil.api import Name, PolicyKind, Table, format_name
+from iceveil.policy.binding import Binding, bind
+from iceveil.policy.columns import Columns
+from iceveil.policy.folding import Folded, FoldedRestriction, uses_hash_key
+from iceveil.policy.frames import fields_read
+from iceveil.policy.mappings import reduce_subquery
+from iceveil.policy.redaction import NO_REDACTION, Redaction
+from iceveil.policy.simplify import condition, simplify
+from iceveil.policy.sql import render
+from iceveil.policy.tree import FALSE, Exists, Node, operands, walk
+from iceveil.policy.values import Evaluation, MappingTable
+
+_RANKS = {"exact": 0, "glob": 1, "tag": 2}
+
+
+@dataclass(frozen=True)
+class Resolution:
+    evaluations: tuple[Evaluation, ...]
+    applied: tuple[str, ...]
+    """The enforced policies that change something, or have a fault. Empty for an exempt caller."""
+    redaction: Redaction
+    """It leaves no rows if there is a fault."""
+    fault: str | None
+    """Why this caller's read is refused."""
+    shadow_applied: tuple[str, ...]
+    """As `applied`, were shadow policies enforced as well."""
+    shadow_fault: str | None
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    effective: list[Binding]
+    redaction: Redaction
+    fault: str | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return _names(self.effective)
+
+
+def resolve(
+    folded: Folded, table: Table | None, mappings: Mapping[Name, MappingTable], hash_key: str | None
+) -> Resolution:
+    """With no table, everything that did not fold away counts as applied."""
+    reduced = [_reduce(each, mappings, hash_key) for each in folded.restrictions]
+    columns = Columns.of(table) if table is not None and reduced else None
+    if columns is None:
+        bindings = [Binding(each, node=None if each.is_exempt else each.node) for each in reduced]
+    else:
+        bindings = [binding for each in reduced for binding in bind(each, columns, hash_key)]
+    active = [each for each in bindings if each.is_active]
+    real = [each for each in active if not each.folded.restriction.shadow]
+    enforced = _combine(real, columns, hash_key)
+    shadow = enforced if len(real) == len(active) else _combine(active, columns, hash_key)
+    applied = {*enforced.effective, *(each for each in shadow.effective if each.folded.restriction.shadow)}
+    evaluations = tuple(_evaluation(each, each in applied, columns) for each in bindings)
+    return Resolution(evaluations, enforced.names, enforced.redaction, enforced.fault, shadow.names, shadow.fault)
+
+
+def _reduce(each: FoldedRestriction, mappings: Mapping[Name, MappingTable], hash_key: str | None) -> FoldedRestriction:
+    if not any(isinstance(part, Exists) for part in walk(each.node)):
+        return each
+    node = simplify(each.node, lambda part: reduce_subquery(part, mappings, hash_key))
+    return replace(each, node=condition(node) if each.is_filter else node)
+
+
+def _evaluation(binding: Binding, applied: bool, columns: Columns | None) -> Evaluation:
+    restriction = binding.folded.restriction
+    name = format_name(restriction.column) if restriction.column else None
+    if columns is not None and binding.field_id is not None:
+        name = columns.name(binding.field_id)
+    sql = "hidden" if binding.hides and not binding.folded.is_exempt else render(binding.folded.node)
+    return Evaluation(restriction, applied, sql, binding.field_id, name)
+
+
+def _names(bindings: Iterable[Binding]) -> tuple[str, ...]:
+    return tuple(sorted({each.folded.restriction.name for each in bindings}))
+
+
+def _combine(active: list[Binding], columns: Columns | None, hash_key: str | None) -> _Outcome:
+    if columns is None or not active:
+        return _Outcome(active, Redaction(filters=(FALSE,)) if active else NO_REDACTION)
+    effective = select_effective(active, columns)
+    faults = [*(_describe(each) for each in effective if each.error), *conflicts(effective, columns)]
+    if not faults:
+        redaction = _redaction(effective, columns, hash_key)
+        current = [each.json for each in columns.current.values() if len(each.path) == 1]
+        if not current or redaction.visible_schema({"fields": current})["fields"]:
+            return _Outcome(effective, redaction)
+        faults = [f"Every column is hidden, by {', '.join(_names(each for each in effective if each.hides))}."]
+    nothing = Redaction(filters=(FALSE,), policy_names=_names(effective))
+    return _Outcome(effective, nothing, " ".join(sorted(set(faults))))
+
+
+def select_effective(active: Sequence[Binding], columns: Columns) -> list[Binding]:
+    """Leave out the masks that are outranked, and those on a hidden column."""
+    hidden = columns.with_descendants(each.field_id for each in active if each.hides and each.field_id is not None)
+    masks = [each for each in active if not each.hides and each.field_id is not None]
+    best: dict[tuple[int | None, int], int] = {}
+    for each in masks:
+        place = (each.field_id, each.folded.plugin)
+        best[place] = min(best.get(place, len(_RANKS)), _rank(each))
+    idle = {each for each in masks if each.field_id in hidden or _rank(each) > best[each.field_id, each.folded.plugin]}
+    return [each for each in active if each not in idle]
+
+
+def _rank(mask: Binding) -> int:
+    return _RANKS[mask.folded.restriction.attached_by]
+
+
+def conflicts(effective: Sequence[Binding], columns: Columns) -> list[str]:
+    """A sentence for each column that is left with different masks."""
+    masks = defaultdict(list)
+    for each in effective:
+        if not each.hides and each.field_id is not None and each.node is not None:
+            masks[each.field_id].append(each)
+    return [
+        f"The masks {' and '.join(_names(rivals))} conflict on the column {columns.name(field_id)}."
+        for field_id, rivals in masks.items()
+        if len({repr(each.node) for each in rivals}) > 1
+    ]
+
+
+def _describe(binding: Binding) -> str:
+    restriction = binding.folded.restriction
+    kinds = {PolicyKind.ROW_ACCESS_POLICY: "row filter", PolicyKind.MASKING_POLICY: "mask"}
+    where = f" to {format_name(restriction.column)}" if restriction.column else ""
+    return f"The {kinds.get(restriction.kind, 'policy')} {restriction.name} cannot be applied{where}: {binding.error}."
+
+
+def _redaction(effective: Sequence[Binding], columns: Columns, hash_key: str | None) -> Redaction:
+    terms: dict[str, Node] = {}
+    masks: dict[int, Node] = {}
+    hidden: set[int] = set()
+    for each in effective:
+        assert each.node is not None
+        if each.field_id is None:
+            terms |= {repr(term): term for term in operands(each.node, "AND")}
+        elif each.hides:
+            hidden.add(each.field_id)
+        else:
+            masks[each.field_id] = each.node
+    filters = (FALSE,) if FALSE in terms.values() else tuple(terms[key] for key in sorted(terms))
+    nodes = (*filters, *masks.values())
+    nullable = {each.field_id for each in effective if each.adds_nulls and each.field_id is not None}
+    return Redaction(
+        filters=filters,
+        masks=tuple(sorted(masks.items())),
+        hidden=tuple(sorted(hidden)),
+        masked_ids=frozenset(columns.with_descendants(masks)),
+        hidden_ids=frozenset(columns.with_emptied_structs(columns.with_descendants(hidden))),
+        nullable_ids=frozenset(nullable),
+        inputs=columns.top_fields(fields_read(*nodes)),
+        hash_key=hash_key if any(map(uses_hash_key, nodes)) else None,
+        policy_names=_names(effective),
+    )

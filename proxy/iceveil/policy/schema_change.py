@@ -1,0 +1,56 @@
+"""Refuses a commit that would let a column slip out from under a policy."""
+
+from collections.abc import Iterable, Sequence
+
+from iceveil.api import Json, Name, PolicyKind, Refusal, Restriction, Table, fold_case, format_name
+from iceveil.policy.columns import Columns
+from iceveil.policy.folding import expression_of
+from iceveil.policy.tree import Column, walk
+
+
+def check_schema_change(
+    restrictions: Iterable[Restriction], before: Table, schemas_after: Sequence[Json], current_after: Json
+) -> None:
+    """Raise `Refusal` if a column that a policy masks, hides or reads would lose its name. Whoever asks."""
+    enforced = [each for each in restrictions if not each.shadow]
+    if not enforced:
+        return
+    old, new = Columns.of(before), Columns(schemas_after, current_after)
+    for restriction in enforced:
+        uses = [(path, {path}) for path in _columns_read(restriction)]
+        if restriction.column:
+            uses.append(
+                (restriction.column, {each.column for each in enforced if _alike(each, restriction) and each.column})
+            )
+        for path, covered in uses:
+            for field_id in old.bearers(path):
+                if problem := _problem(field_id, covered, old, new):
+                    raise Refusal(
+                        f"The policy {restriction.name} depends on the column {format_name(path)}, {problem}."
+                    )
+
+
+def _columns_read(restriction: Restriction) -> set[Name]:
+    return {part.path for part in walk(expression_of(restriction)) if isinstance(part, Column)}
+
+
+def _alike(a: Restriction, b: Restriction) -> bool:
+    """Whether `a` protects its column as `b` does. Some plugins name a policy after its column."""
+    same_effect = a.kind == PolicyKind.HIDDEN_COLUMN or expression_of(a) == expression_of(b)
+    return a.kind == b.kind and a.except_roles <= b.except_roles and same_effect
+
+
+def _problem(field_id: int, covered: set[Name], old: Columns, new: Columns) -> str | None:
+    if not any(field_id in new.bearers(path) for path in covered):
+        return "so the last schema that has it under that name must stay"
+    for inner in old.with_descendants([field_id]):
+        if {each.parent for each in new.history.get(inner, ())} - {each.parent for each in old.history[inner]}:
+            return "so no part of it can be moved into or out of a struct"
+    allowed = {_folded(path) for path in (*covered, *(each.path for each in old.history[field_id]))}
+    if any(_folded(each.path) not in allowed for each in new.history[field_id]):
+        return "so it cannot be renamed until the policy covers the new name"
+    return None
+
+
+def _folded(path: Name) -> Name:
+    return tuple(map(fold_case, path))

@@ -1,0 +1,91 @@
+"""Resolves a function's name, and checks its arguments as far as they can be without a table."""
+
+from collections.abc import Callable
+from difflib import get_close_matches
+
+from pyiceberg import types as t
+
+from iceveil.api import ExpressionError
+from iceveil.policy.compiler import public_name
+from iceveil.policy.context import CONTEXT_ARITY, TAG_FUNCTIONS
+from iceveil.policy.functions import FUNCTIONS, Known
+from iceveil.policy.tree import NULL, Call, Literal, Node, PolicyError, call, is_null, reads_data
+from iceveil.policy.typed import constant
+
+_ALIASES = {
+    "substr": "substring",
+    "len": "length",
+    "char_length": "length",
+    "ceiling": "ceil",
+    "ifnull": "coalesce",
+    "nvl": "coalesce",
+    "startswith": "starts_with",
+    "endswith": "ends_with",
+    "mod": "%",
+    "iff": "if",
+}
+_CLOCKS = ("now", "current_timestamp", "current_time", "localtimestamp", "getdate")
+
+
+def _get_tag(name: Node, subject: Node, domain: Node) -> Node:
+    if subject != call("current_user") or not (isinstance(domain, Literal) and str(domain.value).upper() == "USER"):
+        raise ExpressionError("SYSTEM$GET_TAG reads only the caller's tags: write (name, CURRENT_USER(), 'USER')")
+    return checked_call("user_tag", (name,))
+
+
+_SHORTHANDS: dict[str, tuple[int, Callable[..., Node]]] = {
+    "if": (3, lambda *args: call("CASE", *args)),
+    "nullif": (2, lambda a, b: call("CASE", call("=", a, b), NULL, a)),
+    "date": (1, lambda value: call("CAST", value, Literal(None, t.DateType()))),
+    "system$get_tag": (3, _get_tag),
+}
+
+
+def function_call(written: str, args: tuple[Node, ...], *, trino: bool) -> Node:
+    """The tree for `written(args)`."""
+    name = _ALIASES.get(written.lower(), written.lower())
+    if name in _SHORTHANDS:
+        count, expand = _SHORTHANDS[name]
+        if len(args) != count:
+            raise _wrong_count(written, args)
+        return expand(*args)
+    if name in _CLOCKS:
+        raise ExpressionError(f"{name} is not supported, as every moment would need its own copy; use current_date()")
+    if name not in FUNCTIONS and name not in CONTEXT_ARITY:
+        known = [each for each in (*FUNCTIONS, *CONTEXT_ARITY, *_SHORTHANDS) if each.islower()]
+        hint = "".join(f"; did you mean {each}?" for each in get_close_matches(name, known, n=1))
+        raise ExpressionError(f"unknown function {written}{hint}")
+    return checked_call(name, args, trino=trino)
+
+
+def checked_call(name: str, args: tuple[Node, ...], *, trino: bool = False) -> Call:
+    """A call to a known function or operator, in its Trino variant if it has one."""
+    if name in CONTEXT_ARITY:
+        if len(args) != CONTEXT_ARITY[name]:
+            raise _wrong_count(name, args)
+        if name in TAG_FUNCTIONS and reads_data(args[0]):
+            raise ExpressionError(f"the tag's name in {name} cannot come from a column; put it in single quotes")
+        return Call(name, args)
+    if trino and f"TRINO {name}" in FUNCTIONS:
+        name = f"TRINO {name}"
+    function = FUNCTIONS[name]
+    if not function.takes(len(args)):
+        raise _wrong_count(name, args)
+    for position, argument in enumerate(args):
+        if isinstance(parameter := function.parameter(position), Known):
+            _check_known(parameter, argument, f"argument {position + 1} of {public_name(name)}")
+    return Call(name, args)
+
+
+def _check_known(parameter: Known, argument: Node, place: str) -> None:
+    if reads_data(argument):
+        raise ExpressionError(f"{place} must be a constant or come from the caller, not from a column")
+    if isinstance(argument, Literal) and not is_null(argument):
+        try:
+            parameter(constant(argument))
+        except PolicyError as error:
+            raise ExpressionError(f"{place}: {error}") from None
+
+
+def _wrong_count(name: str, args: tuple[Node, ...]) -> ExpressionError:
+    return ExpressionError(f"{public_name(name)} does not take {len(args)} argument{'s' * (len(args) != 1)}")

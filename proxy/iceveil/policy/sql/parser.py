@@ -1,0 +1,237 @@
+"""From SQL to the expression tree. Whatever is not listed here is an error."""
+
+import re
+from collections.abc import Callable
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from pyiceberg import types as t
+from sqlglot import exp
+
+from iceveil.api import ExpressionError
+from iceveil.policy.functions.dates import PARTS
+from iceveil.policy.sql import subqueries
+from iceveil.policy.sql.calls import checked_call, function_call
+from iceveil.policy.sql.grammar import allow_only, dotted_name, read_sql, read_type, unsupported
+from iceveil.policy.tree import FALSE, NULL, Column, Literal, Node, PolicyError, Value, call, literal
+
+_MOST_LEVELS = 60
+_OPERATORS: dict[type[exp.Expr], str] = {
+    exp.EQ: "=",
+    exp.LT: "<",
+    exp.LTE: "<=",
+    exp.GT: ">",
+    exp.GTE: ">=",
+    exp.Mul: "*",
+    exp.Div: "/",
+    exp.Mod: "%",
+}
+_CHAINS: dict[type[exp.Expr], str] = {exp.And: "AND", exp.Or: "OR", exp.DPipe: "concat"}
+_KEYWORDS: dict[type[exp.Expr], str] = {
+    exp.CurrentUser: "current_user",
+    exp.CurrentDate: "current_date",
+    exp.CurrentTime: "current_time",
+    exp.CurrentTimestamp: "current_timestamp",
+}
+
+
+@lru_cache(maxsize=4096)
+def parse(sql: str, dialect: str = "iceveil") -> Node:
+    """Raises ExpressionError."""
+    try:
+        sql.encode()
+        return _Converter(trino=dialect == "trino").convert(read_sql(sql))
+    except RecursionError:
+        raise ExpressionError("the expression is nested too deeply") from None
+    except UnicodeEncodeError:
+        raise ExpressionError("the expression is not valid Unicode") from None
+    except PolicyError as error:
+        raise ExpressionError(str(error)) from None
+
+
+class _Converter:
+    def __init__(self, *, trino: bool) -> None:
+        self.trino = trino
+        self.depth = 0
+
+    def convert(self, node: exp.Expr) -> Node:
+        if type(node) not in _RULES:
+            raise unsupported(node)
+        rule, *parts = _RULES[type(node)]
+        allow_only(node, "this", *parts)
+        self.depth += 1
+        if self.depth > _MOST_LEVELS:
+            raise RecursionError
+        converted: Node = rule(self, node)
+        self.depth -= 1
+        return call("NOT", converted) if node.args.get("negate") else converted
+
+    def parts(self, node: exp.Expr, *names: str) -> tuple[Node, ...]:
+        return tuple(self.convert(node.args[name]) for name in names if node.args.get(name) is not None)
+
+    def pair(self, node: exp.Expr) -> tuple[Node, ...]:
+        return self.parts(node, "this", "expression")
+
+    def named(self, name: str, args: tuple[Node, ...]) -> Node:
+        return function_call(name, args, trino=self.trino)
+
+    def operator(self, node: exp.Expr) -> Node:
+        return checked_call(_OPERATORS[type(node)], self.pair(node), trino=self.trino)
+
+    def chain(self, node: exp.Expr) -> Node:
+        kind, terms = type(node), []
+        while type(node) is kind:
+            terms.append(node.expression)
+            node = node.this
+        return call(_CHAINS[kind], *map(self.convert, (node, *reversed(terms))))
+
+    def constant(self, node: exp.Literal) -> Node:
+        text = node.name
+        if node.is_string:
+            return literal(text)
+        if not re.fullmatch(r"[0-9]*\.?[0-9]*(?:[eE][+-]?[0-9]+)?", text):
+            raise unsupported(node)
+        return literal(float(text) if "e" in text.lower() else Decimal(text) if "." in text else int(Decimal(text)))
+
+    def hexadecimal(self, node: exp.HexString) -> Node:
+        if not re.fullmatch("(?:[0-9a-fA-F]{2})*", node.name):
+            raise ExpressionError("a binary constant needs two hex digits for each byte")
+        return literal(bytes.fromhex(node.name))
+
+    def column(self, node: exp.Expr) -> Node:
+        path = dotted_name(node)
+        is_quoted = any(part.quoted and part.name == path[0] for part in node.find_all(exp.Identifier))
+        if not is_quoted and path == (path[0],) and path[0].lower() == "current_role":
+            return call("current_role")
+        return Value(path[1:]) if path[0].lower() == "val" and not (is_quoted or self.trino) else Column(path)
+
+    def sum(self, node: exp.Add | exp.Sub) -> Node:
+        interval = node.expression
+        if not isinstance(interval, exp.Interval):
+            return call("+" if isinstance(node, exp.Add) else "-", *self.pair(node))
+        count = interval.this
+        if not (isinstance(count, exp.Literal) and re.fullmatch("-?[0-9]{1,18}", count.name) and interval.unit):
+            raise unsupported(interval, "write it as INTERVAL '30' DAY")
+        steps = int(count.name) * (1 if isinstance(node, exp.Add) else -1)
+        return checked_call("date_add", (literal(interval.unit.name), literal(steps), self.convert(node.this)))
+
+    def same(self, node: exp.Expr) -> Node:
+        a, b = self.pair(node)
+        return call("coalesce", call("=", a, b), call("AND", call("IS NULL", a), call("IS NULL", b)))
+
+    def test(self, node: exp.Is) -> Node:
+        value, expected = self.convert(node.this), node.expression
+        if isinstance(expected, exp.Null):
+            return call("IS NULL", value)
+        if not isinstance(expected, exp.Boolean):
+            raise unsupported(node)
+        return call("coalesce", call("=", value, literal(expected.this)), FALSE)
+
+    def between(self, node: exp.Between) -> Node:
+        value, low, high = self.parts(node, "this", "low", "high")
+        return call("AND", call(">=", value, low), call("<=", value, high))
+
+    def within(self, node: exp.In) -> Node:
+        if isinstance(node.this, exp.Tuple):
+            raise unsupported(node, "use EXISTS or OR to match on several columns")
+        if query := node.args.get("query"):
+            allow_only(query, "this")
+            return subqueries.in_subquery(self.convert(node.this), query.this, self.convert)
+        if not node.expressions:
+            raise unsupported(node, "the list is empty")
+        return call("IN", *map(self.convert, (node.this, *node.expressions)))
+
+    def like(self, node: exp.Expr, *escape: Node) -> Node:
+        return checked_call("LIKE" if isinstance(node, exp.Like) else "ILIKE", (*self.pair(node), *escape))
+
+    def escape(self, node: exp.Escape) -> Node:
+        if not isinstance(node.this, exp.Like | exp.ILike):
+            raise unsupported(node)
+        matches = self.like(node.this, self.convert(node.expression))
+        return call("NOT", matches) if node.this.args.get("negate") else matches
+
+    def case(self, node: exp.Case) -> Node:
+        subject = self.parts(node, "this")
+        args: list[Node] = []
+        for branch in node.args["ifs"]:
+            test, result = self.parts(branch, "this", "true")
+            args += [call("=", *subject, test) if subject else test, result]
+        return call("CASE", *args, *(self.parts(node, "default") or (NULL,)))
+
+    def cast(self, node: exp.Cast) -> Node:
+        target, length = read_type(node.to)
+        if self.trino and isinstance(target, t.TimestampType) and re.search(r":.*[-+Z]", node.this.name):
+            target = t.TimestamptzType()  # In Trino, a TIMESTAMP constant has a zone if its text does.
+        name = "TRY_CAST" if isinstance(node, exp.TryCast) else "CAST"
+        converted = call(name, self.convert(node.this), Literal(None, target))
+        return converted if length is None else call("left", converted, literal(length))
+
+    def trim(self, node: exp.Trim) -> Node:
+        name = {"LEADING": "ltrim", "TRAILING": "rtrim"}.get(node.args.get("position") or "", "trim")
+        return self.named(name, self.pair(node))
+
+    def extract(self, node: exp.Extract) -> Node:
+        if node.name.lower() not in PARTS:
+            raise unsupported(node, f"the parts are {', '.join(PARTS)}")
+        return self.named(node.name, self.parts(node, "expression"))
+
+    def function(self, node: exp.Anonymous) -> Node:
+        args = node.expressions
+        if (
+            self.trino
+            and node.name.lower() == "contains"
+            and len(args) == 2
+            and args[0].name.lower() == "current_groups"
+        ):
+            return call("is_role_in_session", self.convert(args[1]))
+        return self.named(node.name, tuple(map(self.convert, args)))
+
+
+def _negate(converter: _Converter, node: exp.Neg) -> Node:
+    value = converter.convert(node.this)
+    if isinstance(value, Literal) and type(value.value) in (int, float, Decimal):
+        return literal(value.value.copy_negate() if isinstance(value.value, Decimal) else -value.value)
+    return call("NEGATE", value)
+
+
+def _keyword(converter: _Converter, node: exp.Expr) -> Node:
+    return converter.named(_KEYWORDS[type(node)], converter.parts(node, "this"))
+
+
+# For each kind of sqlglot node: how to convert it, and the parts that it may have besides `this`.
+_RULES: dict[type[exp.Expr], tuple[Callable[[_Converter, Any], Node], *tuple[str, ...]]] = {
+    **dict.fromkeys(_OPERATORS, (_Converter.operator, "expression")),
+    **dict.fromkeys(_CHAINS, (_Converter.chain, "expression", "safe")),
+    **dict.fromkeys(_KEYWORDS, (_keyword,)),
+    exp.Paren: (lambda c, node: c.convert(node.this),),
+    exp.Null: (lambda c, node: NULL,),
+    exp.Boolean: (lambda c, node: literal(node.this),),
+    exp.Literal: (_Converter.constant, "is_string"),
+    exp.HexString: (_Converter.hexadecimal,),
+    exp.Column: (_Converter.column, "table", "db", "catalog"),
+    exp.Dot: (_Converter.column, "expression"),
+    exp.Not: (lambda c, node: call("NOT", c.convert(node.this)),),
+    exp.Neg: (_negate,),
+    exp.NEQ: (lambda c, node: call("NOT", call("=", *c.pair(node))), "expression"),
+    exp.NullSafeEQ: (_Converter.same, "expression"),
+    exp.NullSafeNEQ: (lambda c, node: call("NOT", c.same(node)), "expression"),
+    exp.Add: (_Converter.sum, "expression"),
+    exp.Sub: (_Converter.sum, "expression"),
+    exp.Is: (_Converter.test, "expression", "negate"),
+    exp.Between: (_Converter.between, "low", "high"),
+    exp.In: (_Converter.within, "expressions", "query"),
+    exp.Exists: (lambda c, node: subqueries.exists(node.this, c.convert),),
+    exp.Like: (_Converter.like, "expression", "negate"),
+    exp.ILike: (_Converter.like, "expression", "negate"),
+    exp.Escape: (_Converter.escape, "expression"),
+    exp.Case: (_Converter.case, "ifs", "default"),
+    exp.If: (lambda c, node: call("CASE", *(*c.parts(node, "this", "true", "false"), NULL)[:3]), "true", "false"),
+    exp.Cast: (_Converter.cast, "to"),
+    exp.TryCast: (_Converter.cast, "to", "safe"),
+    exp.Extract: (_Converter.extract, "expression"),
+    exp.Substring: (lambda c, node: c.named("substring", c.parts(node, "this", "start", "length")), "start", "length"),
+    exp.Trim: (_Converter.trim, "expression", "position"),
+    exp.StrPosition: (lambda c, node: c.named("strpos", c.parts(node, "this", "substr")), "substr"),
+    exp.Anonymous: (_Converter.function, "expressions"),
+}

@@ -1,0 +1,109 @@
+"""From the expression tree back to SQL, for people to read."""
+
+import re
+from datetime import date, datetime, time
+
+from pyiceberg import types as t
+
+from iceveil.api import Name
+from iceveil.policy.compiler import public_name
+from iceveil.policy.tree import TRUE, Call, Column, Exists, Fault, Field, Literal, Member, Node, Value
+
+_INFIX = {"AND", "OR", "=", "<", "<=", ">", ">=", "+", "-", "*", "/", "TRINO /", "%"}
+_LOOSE = {*_INFIX, "NOT", "NEGATE", "IN", "IS NULL", "LIKE", "ILIKE"}
+_TYPE_NAMES = {"long": "BIGINT", "string": "VARCHAR", "float": "REAL"}
+_MOST_ROWS = 20
+
+
+def render(node: Node) -> str:
+    """SQL for the node. A long list of a mapping table's values is cut short."""
+    match node:
+        case Literal():
+            return _constant(node.value, node.type)
+        case Column(path):
+            return _name(path)
+        case Value(path):
+            return "val." + _name(path) if path else "val"
+        case Field(id_):
+            return f"<field {id_}>"
+        case Fault(message):
+            return f"<{message}>"
+        case Exists():
+            return _exists(node)
+        case Member():
+            return _member(node)
+    return _call(node)
+
+
+def _name(path: Name) -> str:
+    plain = re.compile(r"(?!(?i:val)$)[A-Za-z_]\w*")
+    return ".".join(part if plain.fullmatch(part) else '"' + part.replace('"', '""') + '"' for part in path)
+
+
+def _constant(value: object, type_: t.IcebergType) -> str:
+    if value is None or isinstance(value, bool):
+        return "NULL" if value is None else str(value).upper()
+    if isinstance(value, str):
+        return "'" + value.replace("'", "''") + "'"
+    if isinstance(value, bytes):
+        return f"X'{value.hex()}'"
+    if isinstance(value, date | datetime | time):
+        return f"{_type(type_)} '{value}'"
+    return str(value) if isinstance(value, int | float) else f"{value:f}"
+
+
+def _type(type_: t.IcebergType) -> str:
+    return _TYPE_NAMES.get(str(type_), str(type_).upper())
+
+
+def _operand(node: Node, parent: str = "") -> str:
+    if not isinstance(node, Call | Member):
+        return render(node)
+    name = node.name if isinstance(node, Call) else "IN"
+    needs_parentheses = name in ("AND", "OR") if parent in ("AND", "OR") else name in _LOOSE
+    return f"({render(node)})" if needs_parentheses else render(node)
+
+
+def _list(nodes: tuple[Node, ...]) -> str:
+    return ", ".join(map(render, nodes))
+
+
+def _call(node: Call) -> str:
+    name, args = node.name, node.args
+    match node:
+        case Call("NOT", (Call("=", (left, right)),)):
+            return f"{_operand(left)} <> {_operand(right)}"
+        case Call("NOT" | "NEGATE"):
+            return f"{public_name(name)} {_operand(args[0])}"
+        case Call("IS NULL"):
+            return f"{_operand(args[0])} IS NULL"
+        case Call("IN"):
+            return f"{_operand(args[0])} IN ({_list(args[1:])})"
+        case Call("LIKE" | "ILIKE"):
+            return f"{_operand(args[0])} {name} " + " ESCAPE ".join(map(_operand, args[1:]))
+        case Call("CAST" | "TRY_CAST", (value, Literal(_, target))):
+            return f"{name}({render(value)} AS {_type(target)})"
+        case Call("CASE"):
+            pairs = zip(args[:-1:2], args[1::2], strict=True)
+            branches = " ".join(f"WHEN {render(test)} THEN {render(result)}" for test, result in pairs)
+            return f"CASE {branches} ELSE {render(args[-1])} END"
+    if name in _INFIX:
+        return f" {public_name(name)} ".join(_operand(arg, name) for arg in args)
+    return f"{public_name(name)}({_list(args)})"
+
+
+def _row(parts: list[str]) -> str:
+    return parts[0] if len(parts) == 1 else f"({', '.join(parts)})"
+
+
+def _exists(node: Exists) -> str:
+    source = f"FROM {_name(node.table)}" + ("" if node.where == TRUE else f" WHERE {render(node.where)}")
+    if not node.keys:
+        return f"EXISTS (SELECT 1 {source})"
+    return f"{_row(list(map(_operand, node.args)))} IN (SELECT {_list(node.keys)} {source})"
+
+
+def _member(node: Member) -> str:
+    rows = [_row(list(map(_constant, row, node.types))) for row in node.rows.head(_MOST_ROWS).rows()]
+    more = f" /* and {node.rows.height - _MOST_ROWS} more */" if node.rows.height > _MOST_ROWS else ""
+    return f"{_row(list(map(_operand, node.args)))} IN ({', '.join(rows)}{more})"

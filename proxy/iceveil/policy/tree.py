@@ -1,0 +1,163 @@
+"""Expressions as frozen trees, which can be hashed, compared and pickled."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from datetime import date
+from decimal import Decimal
+from typing import Any
+
+import polars as pl
+from pyiceberg.types import (
+    BinaryType,
+    BooleanType,
+    DateType,
+    DecimalType,
+    DoubleType,
+    IcebergType,
+    IntegerType,
+    LongType,
+    StringType,
+    UnknownType,
+)
+
+from iceveil.api import Name
+
+MAX_DIGITS = 38
+
+
+class PolicyError(Exception):
+    """An expression cannot be used. The message may reach a caller, so it never holds a value."""
+
+
+@dataclass(frozen=True, slots=True)
+class Literal:
+    value: Any
+    type: IcebergType
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    """A column by name, before it is bound to a table."""
+
+    path: Name
+
+
+@dataclass(frozen=True, slots=True)
+class Value:
+    """`val`: the masked column, or a path inside it."""
+
+    path: Name = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    """A column by id. A primitive is read as its newest type, so that every snapshot compares alike."""
+
+    id: int
+    type: IcebergType | None
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    """A part that has no value for this caller. It refuses the read unless folding removes it."""
+
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """A function (in lower case) or an operator. CASE takes condition, result, ..., default."""
+
+    name: str
+    args: tuple["Node", ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Exists:
+    """Whether a mapping table has a row that passes `where` and whose `keys` equal the governed row's `args`."""
+
+    table: Name
+    where: "Node"
+    keys: tuple["Node", ...] = ()
+    args: tuple["Node", ...] = ()
+    bare_names: tuple[str, ...] = ()
+    """Taken for the governed table's columns. SQL would disagree if the mapping table had them too."""
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """Whether `args` are one of `rows`: what is left of `Exists` once the mapping table is read. Never NULL."""
+
+    args: tuple["Node", ...]
+    types: tuple[IcebergType, ...]
+    digest: str
+    rows: pl.DataFrame = field(compare=False, repr=False)
+
+
+Node = Literal | Column | Value | Field | Fault | Call | Exists | Member
+
+NULL = Literal(None, UnknownType())
+TRUE = Literal(True, BooleanType())
+FALSE = Literal(False, BooleanType())
+
+
+def call(name: str, *args: Node) -> Call:
+    """The function or operator `name` applied to `args`."""
+    return Call(name, args)
+
+
+def literal(value: bool | int | float | Decimal | str | bytes | date | None) -> Literal:
+    """A Python value as a constant of the narrowest type that holds it."""
+    if value is None:
+        return NULL
+    if isinstance(value, Decimal):
+        scale = max(0, -int(value.as_tuple().exponent))
+        digits = max(value.adjusted() + 1, 0) + scale
+        if digits > MAX_DIGITS:
+            raise PolicyError(f"a number has more than {MAX_DIGITS} digits")
+        return Literal(value, DecimalType(max(digits, 1), scale))
+    if type(value) is int:
+        if not -(2**63) <= value < 2**63:
+            return literal(Decimal(value))
+        return Literal(value, IntegerType() if -(2**31) <= value < 2**31 else LongType())
+    types = {bool: BooleanType(), float: DoubleType(), str: StringType(), bytes: BinaryType(), date: DateType()}
+    return Literal(value, types[type(value)])
+
+
+def is_null(node: Node) -> bool:
+    """Whether the node is the constant NULL."""
+    return isinstance(node, Literal) and node.value is None
+
+
+def operands(node: Node, operator: str) -> tuple[Node, ...]:
+    """The terms of a chain of AND or OR, however it is nested."""
+    if isinstance(node, Call) and node.name == operator:
+        return tuple(term for arg in node.args for term in operands(arg, operator))
+    return (node,)
+
+
+def walk(node: Node, *, subqueries: bool = False) -> Iterator[Node]:
+    """The node and all below it; with `subqueries`, also the parts that read a mapping table's row."""
+    yield node
+    below = node.args if isinstance(node, Call | Exists | Member) else ()
+    if subqueries and isinstance(node, Exists):
+        below = (*below, node.where, *node.keys)
+    for child in below:
+        yield from walk(child, subqueries=subqueries)
+
+
+def rewrite(node: Node, change: Callable[[Node], Node]) -> Node:
+    """Apply `change` from the leaves up, leaving alone the parts that read a mapping table's row."""
+    if isinstance(node, Call | Exists | Member):
+        node = replace(node, args=tuple(rewrite(arg, change) for arg in node.args))
+    return change(node)
+
+
+def reads_data(node: Node) -> bool:
+    """Whether the node depends on more than the caller."""
+    return any(isinstance(part, Column | Value | Exists) for part in walk(node))
+
+
+def first_fault(node: Node) -> str | None:
+    """Why the node has no value, if it has none."""
+    return next((part.message for part in walk(node, subqueries=True) if isinstance(part, Fault)), None)

@@ -1,0 +1,108 @@
+"""A Polars expression with its Iceberg type and the rows on which it cannot be computed.
+
+Polars evaluates every branch for every row, and its errors quote cells. So nothing here raises on a value: an
+operation that fails gives null and marks the row in `failed`, and the mark travels as an error would in SQL.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+import polars as pl
+import pyarrow as pa
+from pyiceberg import types as t
+from pyiceberg.io.pyarrow import schema_to_pyarrow
+
+from iceveil.policy.tree import NULL, Literal, PolicyError
+
+INTEGERS = (t.IntegerType, t.LongType)
+EXACT = (*INTEGERS, t.DecimalType)
+FLOATS = (t.FloatType, t.DoubleType)
+NUMBERS = (*EXACT, *FLOATS)
+ZONED = (t.TimestamptzType, t.TimestamptzNanoType)
+NANOS = (t.TimestampNanoType, t.TimestamptzNanoType)
+MOMENTS = (t.DateType, t.TimestampType, *ZONED, *NANOS)
+BYTES = (t.BinaryType, t.FixedType, t.UUIDType)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Typed:
+    expr: pl.Expr
+    type: t.IcebergType
+    failed: pl.Expr | None = None
+    """True where the value cannot be computed; `expr` is null there. None if that cannot happen."""
+    adds_nulls: bool = False
+    """It can be null even where `val` is not."""
+    literal: Literal | None = None
+
+
+def derive(expr: pl.Expr, type_: t.IcebergType, *inputs: Typed, can_fail: bool = False) -> Typed:
+    """The result of an operation that is null for a null input. With `can_fail`, any other null is a failure."""
+    failed = None
+    if can_fail or any(each.failed is not None for each in inputs):
+        failed = expr.is_null()
+        for each in inputs:
+            failed &= each.expr.is_not_null() if each.failed is None else each.expr.is_not_null() | each.failed
+    return Typed(expr, type_, failed, can_fail or any(each.adds_nulls for each in inputs))
+
+
+def constant(literal: Literal) -> Typed:
+    """A literal as an expression."""
+    expr = pl.lit(literal.value, dtype(literal.type))
+    return Typed(expr, literal.type, adds_nulls=literal.value is None, literal=literal)
+
+
+def evaluate(value: Typed) -> Literal:
+    """Compute an expression that reads no column. Folding uses this, so it cannot disagree with a build."""
+    if value.literal is not None:
+        return value.literal
+    result, failed = pl.select(result=value.expr, failed=False if value.failed is None else value.failed).row(0)
+    if failed:
+        raise PolicyError(f"a constant or one of the caller's values does not give a valid {type_name(value.type)}")
+    return NULL if result is None else Literal(result, value.type)
+
+
+@lru_cache(maxsize=1024)
+def dtype(type_: t.IcebergType) -> pl.DataType:
+    """The type that Polars gives to a column of this Iceberg type."""
+    arrow = _without_extensions(schema_to_pyarrow(type_, include_field_ids=False))
+    return pl.Series(pa.array([], arrow)).dtype
+
+
+def _without_extensions(arrow: pa.DataType) -> pa.DataType:
+    if isinstance(arrow, pa.BaseExtensionType):
+        return arrow.storage_type
+    if pa.types.is_struct(arrow):
+        return pa.struct([(field.name, _without_extensions(field.type)) for field in arrow])
+    if pa.types.is_map(arrow):
+        return pa.map_(_without_extensions(arrow.key_type), _without_extensions(arrow.item_type))
+    if pa.types.is_large_list(arrow) or pa.types.is_list(arrow):
+        return pa.large_list(_without_extensions(arrow.value_type))
+    return arrow
+
+
+def type_name(type_: t.IcebergType) -> str:
+    """A type for a message. It names no nested field, since one may be hidden."""
+    return str(type_).partition("<")[0]
+
+
+def looks_like_pattern(name: str) -> bool:
+    """Whether Polars would take the name for a wildcard or a regular expression."""
+    return name == "*" or (name.startswith("^") and name.endswith("$"))
+
+
+def column(name: str) -> pl.Expr:
+    """The column of exactly this name, even one that Polars would take for a pattern."""
+    if looks_like_pattern(name):
+        return pl.col("^" + re.sub(r"[^\w]", lambda match: f"\\x{{{ord(match[0]):x}}}", name) + "$")
+    return pl.col(name)
+
+
+def struct_field(struct: pl.Expr, type_: t.StructType, position: int) -> pl.Expr:
+    """A struct's field by position, whatever its name."""
+    return struct.struct.rename_fields([str(i) for i in range(len(type_.fields))]).struct.field(str(position))
+
+
+def make_struct(fields: dict[str, pl.Expr]) -> pl.Expr:
+    """A struct with fields of any name."""
+    return pl.struct(expr.alias(str(i)) for i, expr in enumerate(fields.values())).struct.rename_fields(list(fields))
