@@ -1,0 +1,81 @@
+"""An Iceberg table's columns as Trino would describe them, and the commits that rename them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from iceveil.api import Json, Name, Table, fold_case
+
+_TRINO_TYPES = {
+    "int": "integer",
+    "long": "bigint",
+    "float": "real",
+    "string": "varchar",
+    "binary": "varbinary",
+    "time": "time(6)",
+    "timestamp": "timestamp(6)",
+    "timestamptz": "timestamp(6) with time zone",
+    "timestamp_ns": "timestamp(9)",
+    "timestamptz_ns": "timestamp(9) with time zone",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Column:
+    name: str
+    trino_name: str
+    trino_type: str
+
+
+def columns_of(table: Table) -> list[Column]:
+    """The current columns, then those that only older schemas have: an old snapshot still shows them."""
+    columns: dict[str, Column] = {}
+    for schema in (table.schema, *reversed(table.schemas)):
+        for field in schema["fields"]:
+            name = fold_case(field["name"])
+            if name not in columns:
+                columns[name] = Column(field["name"], name, trino_type(field["type"]))
+    return list(columns.values())
+
+
+def trino_type(kind: str | Json) -> str:
+    """Trino's name for an Iceberg type."""
+    if isinstance(kind, str):
+        return "varbinary" if kind.startswith("fixed") else _TRINO_TYPES.get(kind, kind.replace(" ", ""))
+    if kind["type"] == "list":
+        return f"array({trino_type(kind['element'])})"
+    if kind["type"] == "map":
+        return f"map({trino_type(kind['key'])}, {trino_type(kind['value'])})"
+    return "row(" + ", ".join(f"{field['name']} {trino_type(field['type'])}" for field in kind["fields"]) + ")"
+
+
+def renames_a_column(table: Table, updates: Iterable[Json]) -> bool:
+    """Whether the commit gives a field a new name, or forgets a name that a remaining field once had."""
+    added: list[Json] = []
+    removed: list[int] = []
+    for update in updates:
+        action = fold_case(update["action"])
+        if action == "add-schema":
+            added.append(update["schema"])
+        elif action == "remove-schemas":
+            removed.extend(update["schema-ids"])
+    before = _names(table.schemas)
+    after = _names([*added, *(schema for schema in table.schemas if schema.get("schema-id") not in removed)])
+    # Reviving an id that no schema has any more counts too: its values are still in the files.
+    last_id = max([table.metadata.get("last-column-id", 0), *(field_id for field_id, _ in before)])
+    kept = {field_id for field_id, _ in after}
+    return any(field_id <= last_id and field_id in kept for field_id, _ in before ^ after)
+
+
+def _names(schemas: Iterable[Json]) -> set[tuple[int, Name]]:
+    return {pair for schema in schemas for pair in _paths(schema, ())}
+
+
+def _paths(kind: str | Json, parent: Name) -> Iterator[tuple[int, Name]]:
+    if isinstance(kind, str):
+        return
+    children = [(field["id"], field["name"], field["type"]) for field in kind.get("fields", ())]
+    children += [(kind[f"{part}-id"], part, kind[part]) for part in ("element", "key", "value") if part in kind]
+    for field_id, name, child in children:
+        path = (*parent, fold_case(name))
+        yield field_id, path
+        yield from _paths(child, path)
