@@ -1,0 +1,90 @@
+"""Finds the columns that a scan names, among those that its caller may see."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import orjson
+
+from iceveil.api import BadRequest, Json, Table
+from iceveil.policy import Redaction
+from iceveil.source import resolve_snapshot
+
+# Readers fill these in themselves.
+_METADATA_COLUMNS = frozenset({"_spec_id", "_partition", "_deleted"})
+
+
+@dataclass(frozen=True, slots=True)
+class Field:
+    """A field at any depth."""
+
+    id: int
+    top_id: int
+    """The top-level column that holds it."""
+    type: str | None
+    """Its primitive type; None unless each row has exactly one such value."""
+
+
+class Columns:
+    """The visible fields of the schemas that a scan may be written against, the likeliest first."""
+
+    def __init__(self, schemas: Sequence[Json]) -> None:
+        self.top_level: dict[int, str] = {}
+        self._by_id: dict[int, set[Field]] = defaultdict(set)
+        self._by_name: dict[str, set[Field]] = defaultdict(set)
+        self._by_folded_name: dict[str, set[Field]] = defaultdict(set)
+        for schema in schemas:
+            for column in schema["fields"]:
+                self.top_level.setdefault(column["id"], column["name"])
+                for name, field in _walk(column["name"], column["id"], column["type"], column["id"], repeated=False):
+                    self._by_id[field.id].add(field)
+                    self._by_name[name].add(field)
+                    self._by_folded_name[name.lower()].add(field)
+
+    def find(self, reference: str | int, case_sensitive: bool) -> set[Field]:
+        """Every field that a name or id could mean; none for a metadata column."""
+        if isinstance(reference, int):
+            found = self._by_id.get(reference)
+        else:
+            found = self._by_name.get(reference) if case_sensitive else self._by_folded_name.get(reference.lower())
+        if found:
+            return found
+        if str(reference).partition(".")[0].lower() in _METADATA_COLUMNS:
+            return set()
+        raise BadRequest(f"The table has no column {str(reference)[:200]!r}")
+
+    def selected(self, select: Sequence[str] | None, case_sensitive: bool) -> set[int]:
+        """The top-level columns that hold the named fields."""
+        if select is None or "*" in select:
+            return set(self.top_level)
+        return {field.top_id for name in select for field in self.find(name, case_sensitive)}
+
+
+def columns_of(table: Table, redaction: Redaction, snapshot_id: int | None) -> Columns:
+    """Clients disagree on whether a snapshot's schema or the current one names their columns, so both do."""
+    schemas = [table.schema]
+    if snapshot_id is not None and (snapshot := resolve_snapshot(table, snapshot_id)):
+        schemas += [each for each in table.schemas if each.get("schema-id") == snapshot.get("schema-id")]
+    return _columns(redaction, orjson.dumps(schemas))
+
+
+@lru_cache(maxsize=256)
+def _columns(redaction: Redaction, schemas: bytes) -> Columns:
+    return Columns([redaction.visible_schema(schema) for schema in orjson.loads(schemas)])
+
+
+def _walk(name: str, field_id: int, kind: Any, top_id: int, *, repeated: bool) -> Iterator[tuple[str, Field]]:
+    yield name, Field(field_id, top_id, kind if isinstance(kind, str) and not repeated else None)
+    if isinstance(kind, str):
+        return
+    for child in kind.get("fields", ()):
+        yield from _walk(f"{name}.{child['name']}", child["id"], child["type"], top_id, repeated=repeated)
+    for part in ("element", "key", "value"):
+        if part in kind:
+            for path, field in _walk(f"{name}.{part}", kind[f"{part}-id"], kind[part], top_id, repeated=True):
+                yield path, field
+                # Iceberg also lets a name leave out the step into a list's elements or a map's values.
+                if part != "key" and path != f"{name}.{part}":
+                    yield name + path.removeprefix(f"{name}.{part}"), field

@@ -1,0 +1,130 @@
+"""Keeps a store within its age and size limits without breaking a running read."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from cachetools import TTLCache
+
+from iceveil.api import Unavailable
+from iceveil.config.settings import Store as StoreSettings
+from iceveil.copies.store import layout
+from iceveil.copies.store.base import Entry, Store, disk_errors
+from iceveil.telemetry.metrics import counter, gauge
+
+SIZE = gauge("store_size_bytes", "What the store holds.", across_workers="livemostrecent")
+CAPACITY = gauge("store_capacity_bytes", "The store's max_size.")
+EVICTIONS = counter("store_evictions_total", "Objects removed from the store for their age or to make room.")
+
+# A full store is brought down to this share of its capacity, so that not every build has to sweep.
+_LOW_WATER = 0.9
+_FULL_SWEEP_PAUSE = 1.0
+
+
+class Space:
+    """Uses are recorded in the store itself, so every worker and replica honours them. All methods block."""
+
+    def __init__(self, store: Store, settings: StoreSettings) -> None:
+        self._store = store
+        self._settings = settings
+        self.slack = settings.lease / 8
+        """How long a recorded use stands in for later ones."""
+        # A use can be late twice over: once for a remembered manifest list, and once for its files.
+        self._protected = settings.lease + 2 * self.slack
+        self._renewed: TTLCache[str, bool] = TTLCache(100_000, self.slack)
+        self._renewing = threading.Lock()
+        self._sweeping = threading.RLock()
+        self._used: int | None = None
+        self._full_until = 0.0
+        CAPACITY.set(settings.max_size)
+
+    def is_renewed(self, name: str) -> bool:
+        """Whether this process has recorded a use lately. It does not block."""
+        with self._renewing:
+            return name in self._renewed
+
+    def renew(self, name: str) -> bool:
+        """Record a use of a small object, unless one was recorded lately. False if it turns out to be gone."""
+        if self.is_renewed(name):
+            return True
+        if not self._store.touch(name):
+            return False
+        self._note_use(name)
+        return True
+
+    def keep(self, name: str, content: bytes) -> None:
+        """Make sure of a small object whose name settles its bytes. A full store still takes these."""
+        if not (self.renew(name) and self._store.holds(name, len(content))):
+            self._store.publish(name, content)
+            self._note_use(name)
+
+    def reserve(self, size: int) -> None:
+        """Count `size` more bytes, evicting if need be. Unavailable if what is leased leaves no room."""
+        with self._sweeping:
+            limit = self._settings.max_size - max(size, 1)
+            if self._used is None or (self._used > limit and time.monotonic() > self._full_until):
+                self.sweep(room_for=max(size, 1))
+            used = self._used or 0
+            if used > limit:
+                if time.monotonic() > self._full_until:
+                    self._full_until = time.monotonic() + _FULL_SWEEP_PAUSE
+                raise Unavailable("iceveil's store is full of files that are in use (store.max_size)")
+            self._count(used + size)
+
+    def sweep(self, room_for: int = 0) -> None:
+        """Evict what is past its time, then the least recently used until there is room."""
+        with self._sweeping:
+            with disk_errors():
+                self._store.scratch.sweep()
+            groups = self._groups(layout.FOLDERS)
+            used = sum(entry.size for entries in groups.values() for entry in entries)
+            target = self._settings.max_size - room_for
+            if used > target:
+                target = min(target, int(self._settings.max_size * _LOW_WATER))
+            for last_use, marker in sorted((max(e.modified for e in group), name) for name, group in groups.items()):
+                idle = time.time() - last_use
+                if idle <= self._protected or (idle <= self._settings.ttl + 2 * self.slack and used <= target):
+                    break
+                used -= self._evict(marker, groups[marker])
+            self._count(used)
+
+    def purge(self, copy_prefix: str) -> int:
+        """Erase the copies whose ids start so, leased or not. Returns the bytes freed."""
+        entries = [entry for group in self._groups(("copies", "records"), copy_prefix).values() for entry in group]
+        for entry in entries:
+            self._store.delete(entry.name)
+        with self._renewing:
+            self._renewed.clear()
+        with self._sweeping:
+            self._used = None
+        return sum(entry.size for entry in entries)
+
+    def _groups(self, folders: Iterable[str], prefix: str = "") -> dict[str, list[Entry]]:
+        groups = defaultdict(list)
+        for folder in folders:
+            for entry in self._store.entries(folder, prefix):
+                if marker := layout.use_marker(entry.name):
+                    groups[marker].append(entry)
+        return groups
+
+    def _evict(self, marker: str, entries: Sequence[Entry]) -> int:
+        # Readers renew a record and then look for its data, so the record goes last. One that is renewed in between
+        # stays, and its data is rebuilt when read.
+        freed = 0
+        for entry in sorted(entries, key=lambda entry: entry.name == marker):
+            latest = self._store.stat(marker)
+            if latest and time.time() - latest.modified <= self._protected:
+                break
+            self._store.delete(entry.name)
+            EVICTIONS.inc()
+            freed += entry.size
+        return freed
+
+    def _note_use(self, name: str) -> None:
+        with self._renewing:
+            self._renewed[name] = True
+
+    def _count(self, used: int) -> None:
+        self._used = used
+        SIZE.set(used)

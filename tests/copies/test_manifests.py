@@ -1,0 +1,133 @@
+import io
+import shutil
+from dataclasses import replace
+
+import fastavro
+import pytest
+from pyiceberg.types import StringType
+
+from iceveil.api import Refusal
+from iceveil.copies.build import FileStats
+from iceveil.copies.manifests import write_manifests
+from iceveil.copies.reads import Governed
+from iceveil.source import list_files
+from tests.copies.harness import PEOPLE, people, running
+
+
+def records(content):
+    return list(fastavro.reader(io.BytesIO(content)))
+
+
+def snapshot_ids(table):
+    return [snapshot.snapshot_id for snapshot in table.snapshots()]
+
+
+def appended(start):
+    return lambda table: table.incremental_append_scan(from_snapshot_id_exclusive=start).to_arrow()["id"].to_pylist()
+
+
+async def test_a_client_reads_governed_rows_of_any_snapshot(proxy, three_files):
+    copy = proxy.copy(three_files)
+    rows = await proxy.as_client(copy, lambda table: table.scan(row_filter="id = 2").to_arrow().to_pylist())
+    assert rows == [{"id": 2, "email": "***", "region": "US", "shown": True}]
+    assert await proxy.client_ids(copy) == [1, 2, 3, 11, 12]
+    assert await proxy.client_ids(copy, snapshot_id=snapshot_ids(three_files)[0]) == [1, 2, 3]
+
+
+async def test_entries_keep_their_history_and_have_governed_statistics(proxy, three_files):
+    history = ["status", "snapshot_id", "sequence_number", "file_sequence_number"]
+    entries = await proxy.as_client(proxy.copy(three_files), lambda table: table.inspect.entries())
+    assert entries.select(history).to_pylist() == three_files.inspect.entries().select(history).to_pylist()[1:]
+    metrics = entries["readable_metrics"].to_pylist()
+    assert [(each["id"]["lower_bound"], each["id"]["upper_bound"]) for each in metrics] == [(11, 12), (1, 3)]
+    assert {each["email"]["upper_bound"] for each in metrics} == {"***"}
+
+
+async def test_no_stored_object_holds_a_raw_value_or_a_source_path(proxy, three_files, store):
+    await proxy.client_ids(proxy.copy(three_files))
+    stored = {path: path.read_bytes() for path in store.rglob("*") if path.is_file()}
+    assert len(stored) > 6
+    assert [
+        path for path, content in stored.items() if any(w in content for w in (b"SECRET", b"/lake", b"salary"))
+    ] == []
+
+
+async def test_a_list_that_is_built_again_has_the_same_bytes(three_files, store):
+    contents = []
+    for _ in range(2):
+        async with running(store) as proxy:
+            copy = proxy.copy(three_files)
+            contents.append(await proxy.get(copy, await proxy.list_url(copy)))
+        shutil.rmtree(store)
+    assert contents[0] == contents[1]
+
+
+async def test_an_incremental_read_has_each_appended_row_once_across_a_schema_change(catalog, proxy):
+    table = catalog.create_table("db.t", PEOPLE)
+    table.append(people(1))
+    table.append(people(2, 5))
+    table.update_schema().delete_column("region").add_column("note", StringType()).commit()
+    table.append(people(3).drop_columns("region"))
+    table.delete("id = 2")
+    table.append(people(4).drop_columns("region"))
+    copy, ids = proxy.copy(table), snapshot_ids(table)
+    assert sorted(await proxy.as_client(copy, appended(ids[0]))) == [2, 3, 4]
+    assert await proxy.ids(copy, start_snapshot_id=ids[0], end_snapshot_id=ids[-1]) == [2, 3, 4]
+    assert await proxy.client_ids(copy) == [1, 3, 4]
+
+
+async def test_a_file_that_later_lost_rows_is_not_announced_again(proxy, three_files):
+    copy = proxy.copy(three_files)
+    source = list_files(copy.source, None, three_files.schema())[-1]
+
+    def status(file):
+        files = [Governed(file, "data/f.parquet", FileStats(1, 1, (), {}, {}, {}, {}, {}, ""))]
+        [manifest] = write_manifests(files, copy.source.table.metadata["snapshots"][-1], "s3://b", "{}", lambda _: True)
+        return records(manifest.content)[0]["status"]
+
+    assert (status(source), status(replace(source, deletes=("a delete file",)))) == (1, 0)
+
+
+async def test_a_changelog_across_a_delete_fails_where_it_would_miss_rows(catalog, proxy):
+    table = catalog.create_table("db.t", PEOPLE)
+    table.append(people(1, 2))
+    table.delete("id = 2")
+    copy = proxy.copy(table)
+    manifests = records(await proxy.get(copy, await proxy.list_url(copy)))
+    [removals] = [each for each in manifests if each["deleted_files_count"]]
+    [entry] = records(await proxy.get(copy, removals["manifest_path"]))
+    assert (entry["status"], entry["snapshot_id"]) == (2, removals["added_snapshot_id"]) == (2, snapshot_ids(table)[-1])
+    with pytest.raises(Refusal, match="changelog"):
+        await proxy.open(copy, entry["data_file"]["file_path"])
+
+
+async def test_a_list_named_before_a_schema_change_is_still_built_as_it_was_named(catalog, proxy):
+    table = catalog.create_table("db.t", PEOPLE)
+    table.append(people(1))
+    table.update_schema().add_column("note", StringType()).commit()
+    url = await proxy.list_url(proxy.copy(table))
+    table.update_schema().delete_column("note").rename_column("region", "area").commit()
+    copy = proxy.copy(table)
+    assert await proxy.list_url(copy) != url
+    [manifest] = records(await proxy.get(copy, url))
+    assert b'"note"' in await proxy.get(copy, manifest["manifest_path"])
+
+
+async def test_lists_are_served_after_the_secret_has_changed(three_files, store):
+    async with running(store) as old:
+        copy = old.copy(three_files)
+        built, unbuilt = await old.list_url(copy), await old.list_url(copy, 0)
+        content = await old.get(copy, built)
+    async with running(store, secret="n" * 32) as new:
+        assert await new.get(copy, built) == content
+        [manifest] = records(await new.get(copy, unbuilt))
+        [entry] = records(await new.get(copy, manifest["manifest_path"]))
+        assert len(await new.get(copy, entry["data_file"]["file_path"])) == entry["data_file"]["file_size_in_bytes"]
+
+
+async def test_only_a_list_that_the_table_has_is_built(proxy, three_files, builds):
+    copy = proxy.copy(three_files)
+    url, snapshot = await proxy.list_url(copy), snapshot_ids(three_files)[-1]
+    assert await proxy.open(copy, url.replace(f"snap-{snapshot}-0", "snap-123-0")) is None
+    assert await proxy.open(copy, url.replace(f"snap-{snapshot}-0", f"snap-{snapshot}-9")) is None
+    assert builds == []
