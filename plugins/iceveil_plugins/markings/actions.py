@@ -1,0 +1,180 @@
+"""What `iceveil markings` asks of the running proxy, and who may ask it."""
+
+import uuid
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from iceveil.api import (
+    Action,
+    ActionResult,
+    BadRequest,
+    Context,
+    Json,
+    Principal,
+    Privilege,
+    Refusal,
+    Resource,
+    Table,
+    did_you_mean,
+    fold_case,
+)
+from iceveil_plugins.markings.document import Declared
+from iceveil_plugins.markings.lineage import load_inputs
+from iceveil_plugins.markings.report import describe, describe_stop, mentioned
+from iceveil_plugins.markings.stops import APPROVAL, REQUEST, Record, Request, Stop, stops_of
+
+_MAX_REASON = 1000
+
+
+class NoSuchTable(Refusal):
+    status = 404
+    error_type = "NoSuchTableException"
+
+
+async def run_action(context: Context, declared: Declared, action: Action) -> ActionResult:
+    """Raises `Refusal` if the caller may not."""
+    handlers = {
+        "show": _Case.show,
+        "stop-propagating": _Case.request,
+        "approve": _Case.approve,
+        "withdraw": _Case.withdraw,
+    }
+    if action.name not in handlers:
+        raise BadRequest(f"Unknown action {action.name}; there are {', '.join(handlers)}")
+    if action.resource is None:
+        raise BadRequest("The body needs a `table`")
+    if action.table is not None:
+        case = _Case(context, declared, action, action.resource, action.table)
+        if action.privileges or case.concerns_approver:
+            return await handlers[action.name](case)
+    raise NoSuchTable(f"Table does not exist: {'.'.join(action.resource.name)}")
+
+
+@dataclass(frozen=True)
+class _Case:
+    context: Context
+    declared: Declared
+    action: Action
+    resource: Resource
+    table: Table
+
+    @property
+    def caller(self) -> Principal:
+        return self.action.principal
+
+    @property
+    def concerns_approver(self) -> bool:
+        """An approver needs no grant to look at a table that has their marking."""
+        markings = mentioned(self.declared, self.resource.name, self.table)
+        return any(self.declared.may_approve(self.caller, marking) for marking in markings)
+
+    @property
+    def marking(self) -> str:
+        marking = self.action.body.get("marking")
+        if not isinstance(marking, str):
+            raise BadRequest("The body needs a `marking`")
+        if marking not in self.declared.markings:
+            hint = did_you_mean(marking, self.declared.markings)
+            raise BadRequest(f"Unknown marking {marking}" + (f" ({hint})" if hint else ""))
+        return marking
+
+    @property
+    def stop(self) -> Stop | None:
+        return stops_of(self.resource.name, self.table).get(self.marking)
+
+    async def show(self) -> ActionResult:
+        if not self.concerns_approver:
+            self._check_holds_all()
+        names = self.declared.inputs_of(self.resource.name)
+        inputs = await load_inputs(self.context, self.declared, self.resource, names)
+        from_inputs = {name: inputs[name].markings for name in names}
+        return ActionResult(body=describe(self.declared, self.resource.name, self.table, from_inputs))
+
+    async def request(self) -> ActionResult:
+        marking, reason = self.marking, self.action.body.get("reason")
+        self._check_in_person()
+        self._check_cleared_writer()
+        if not isinstance(reason, str) or not reason.strip() or len(reason) > _MAX_REASON:
+            raise BadRequest(f"A request needs a `reason` of 1 to {_MAX_REASON} characters")
+        if marking in self.declared.at_source(self.resource.name):
+            raise BadRequest(f"{self.resource} is a source of {marking}; only the markings file can change that")
+        if not self.declared.markings[marking].approvers:
+            raise BadRequest(f"{marking} has no approvers in the markings file, so it cannot be stopped")
+        if not self.table.uuid:
+            raise BadRequest(f"{self.resource} has no uuid to bind a stop to; upgrade its format version")
+        if self.stop:
+            raise BadRequest(f"{self.stop.request.user} has already asked to stop {marking} here; withdraw that first")
+        request = Request(
+            request_id=str(uuid.uuid4()),
+            user=self.caller.user,
+            time=_now(),
+            table_uuid=self.table.uuid,
+            table_name=self.resource.name,
+            marking=marking,
+            reason=reason.strip(),
+        )
+        await self._commit({"action": "set-properties", "updates": {REQUEST + marking: request.model_dump_json()}})
+        return self._result("requested", Stop(request, None))
+
+    async def approve(self) -> ActionResult:
+        marking = self.marking
+        self._check_in_person()
+        if not self.declared.may_approve(self.caller, marking):
+            raise Refusal(f"You have none of the roles that may approve stopping {marking}")
+        stop = self._existing_stop()
+        if fold_case(stop.request.user) == fold_case(self.caller.user):
+            raise Refusal(f"You asked to stop {marking} yourself; a different user must approve it")
+        if stop.approval:
+            raise BadRequest(f"{stop.approval.user} has already approved stopping {marking} here")
+        approval = Record(request_id=stop.request.request_id, user=self.caller.user, time=_now())
+        table = await self._commit(
+            {"action": "set-properties", "updates": {APPROVAL + marking: approval.model_dump_json()}}
+        )
+        now = stops_of(self.resource.name, table).get(marking)
+        if now is None or now.approval is None:
+            raise BadRequest(f"The request to stop {marking} was withdrawn meanwhile, so nothing was approved")
+        return self._result("approved", now)
+
+    async def withdraw(self) -> ActionResult:
+        marking = self.marking
+        if not self.declared.may_approve(self.caller, marking):
+            self._check_cleared_writer()
+        stop = self._existing_stop()
+        # Some catalogs refuse to remove a property that is not there.
+        keys = [key for key in (REQUEST + marking, APPROVAL + marking) if key in self.table.metadata["properties"]]
+        await self._commit({"action": "remove-properties", "removals": keys})
+        return self._result("withdrawn", stop)
+
+    def _existing_stop(self) -> Stop:
+        if self.stop is None:
+            raise BadRequest(f"Nobody has asked to stop {self.marking} on {self.resource}")
+        return self.stop
+
+    def _check_in_person(self) -> None:
+        if self.caller.actor is not None:
+            raise Refusal("A stop takes two people, so a service cannot request or approve one on a user's behalf")
+
+    def _check_holds_all(self) -> None:
+        for denial in self.action.denials:
+            if denial.applies and not denial.shadow:
+                raise Refusal(denial.reason)
+
+    def _check_cleared_writer(self) -> None:
+        self._check_holds_all()
+        if not self.declared.holds(self.caller, self.marking):
+            raise Refusal(f"You do not hold the marking {self.marking}")
+        if Privilege.WRITE not in self.action.privileges or self.action.restricted:
+            raise Refusal(f"Only a caller who may write {self.resource} can do this")
+
+    async def _commit(self, update: Json) -> Table:
+        same_table = {"type": "assert-table-uuid", "uuid": self.table.uuid}
+        return await self.context.commit_table(self.resource, [same_table], [update])
+
+    def _result(self, state: str, stop: Stop) -> ActionResult:
+        facts = {"marking": self.marking, "state": state, **describe_stop(stop)}
+        audit = {key: value for key, value in facts.items() if value is not None}
+        return ActionResult(body={"table": str(self.resource), **facts}, audit=audit)
+
+
+def _now() -> str:
+    return datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -1,0 +1,97 @@
+"""markings.yaml, and what it says about a caller or a table's name."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from iceveil.api import (
+    Document,
+    Name,
+    Options,
+    Pattern,
+    PolicyKind,
+    Principal,
+    Rule,
+    TableName,
+    TablePattern,
+    Text,
+    loose_name,
+    parse_name,
+)
+
+
+def _marking_name(name: str) -> str:
+    if "," in name or name != name.strip() or not name.isprintable():
+        raise ValueError("a marking's name cannot hold a comma, or start or end with a space")
+    return name
+
+
+def _role_name(role: str) -> str:
+    if "*" in role:
+        raise ValueError(f"{role!r} is not a pattern: name each role")
+    return role
+
+
+Role = Annotated[Text, AfterValidator(_role_name)]
+
+
+class Marking(Options):
+    roles: tuple[Role, ...]
+    """Who holds it."""
+    approvers: tuple[Role, ...] = ()
+    """Who may approve stopping its propagation."""
+    tables: tuple[TablePattern, ...] = ()
+    """Marked at the source. `*` matches within one part and `**` any depth."""
+
+
+class MarkingsFile(Document):
+    """Mandatory labels, and the lineage along which they spread."""
+
+    markings: dict[Annotated[Text, AfterValidator(_marking_name)], Marking] = Field({})
+    lineage: dict[TableName, Annotated[tuple[TableName, ...], Field(min_length=1)]] = Field({})
+    """For each output table, its inputs."""
+
+
+class Declared:
+    """The file, indexed. A table is found under any spelling of its name."""
+
+    def __init__(self, file: MarkingsFile) -> None:
+        self.markings = file.markings
+        self._lineage = file.lineage
+        self._inputs: dict[Name, set[Name]] = defaultdict(set)
+        self._exact_sources: dict[Name, set[str]] = defaultdict(set)
+        self._glob_sources: list[tuple[Pattern, str]] = []
+        for output, inputs in file.lineage.items():
+            self._inputs[loose_name(parse_name(output))].update(map(parse_name, inputs))
+        for name, marking in file.markings.items():
+            for pattern in map(Pattern, marking.tables):
+                if pattern.is_exact:
+                    self._exact_sources[loose_name(pattern.literal_prefix)].add(name)
+                else:
+                    self._glob_sources.append((pattern, name))
+
+    def at_source(self, table: Name) -> frozenset[str]:
+        """The markings whose `tables` name this one."""
+        by_glob = frozenset(name for pattern, name in self._glob_sources if pattern.matches(table, any_case=True))
+        return by_glob.union(self._exact_sources.get(loose_name(table), ()))
+
+    def inputs_of(self, table: Name) -> frozenset[Name]:
+        return frozenset(self._inputs.get(loose_name(table), ()))
+
+    def holds(self, principal: Principal, marking: str) -> bool:
+        """Nobody holds a marking that the file lacks."""
+        return marking in self.markings and not principal.roles.isdisjoint(self.markings[marking].roles)
+
+    def may_approve(self, principal: Principal, marking: str) -> bool:
+        return marking in self.markings and not principal.roles.isdisjoint(self.markings[marking].approvers)
+
+    def rules(self) -> Iterator[Rule]:
+        """Lineage is listed too: a file cut short loses protection with it."""
+        for name, marking in self.markings.items():
+            for table in marking.tables:
+                yield Rule(kind=PolicyKind.MARKING, name=name, table=table, except_roles=frozenset(marking.roles))
+        for output, inputs in self._lineage.items():
+            for table in inputs:
+                yield Rule(kind=PolicyKind.MARKING, name="lineage", table=output, subject=table)

@@ -1,0 +1,69 @@
+"""Puts markings behind the plugin contract. It grants nothing: another plugin must."""
+
+import hashlib
+
+from iceveil.api import (
+    AccessRequest,
+    Action,
+    ActionResult,
+    Change,
+    Context,
+    Decision,
+    Denial,
+    Inventory,
+    Json,
+    Options,
+    PolicyKind,
+    RelativePath,
+    load_yaml,
+)
+from iceveil_plugins.markings.actions import run_action
+from iceveil_plugins.markings.document import Declared, MarkingsFile
+from iceveil_plugins.markings.review import review_change
+from iceveil_plugins.markings.stamps import on_snapshots
+from iceveil_plugins.markings.stops import stopped
+
+
+class MarkingsOptions(Options):
+    file: RelativePath
+    """The markings and lineage, usually markings.yaml."""
+
+
+class MarkingsPolicy:
+    options_model = MarkingsOptions
+    document_model = MarkingsFile
+
+    def __init__(self, options: MarkingsOptions) -> None:
+        file = load_yaml(options.file, MarkingsFile)
+        self._declared = Declared(file)
+        revision = hashlib.sha256(file.model_dump_json().encode()).hexdigest()
+        self._inventory = Inventory(revision=revision, files=(options.file,), rules=tuple(self._declared.rules()))
+
+    async def start(self, context: Context) -> None:
+        self._context = context
+
+    async def decide(self, request: AccessRequest) -> Decision:
+        if request.resource.kind == "namespace":
+            return Decision()
+        at_source = self._declared.at_source(request.resource.name)
+        lifted = stopped(request.resource.name, request.table) - at_source
+        return Decision(
+            denials=tuple(
+                Denial(
+                    kind=PolicyKind.MARKING,
+                    name=marking,
+                    reason=f"Only callers who hold the marking {marking} can use this table",
+                    applies=marking not in lifted and not self._declared.holds(request.principal, marking),
+                )
+                for marking in sorted(at_source | on_snapshots(request.table))
+            )
+        )
+
+    async def review(self, change: Change) -> Json | None:
+        return await review_change(self._context, self._declared, change)
+
+    async def act(self, action: Action) -> ActionResult:
+        return await run_action(self._context, self._declared, action)
+
+    def inventory(self) -> Inventory:
+        return self._inventory

@@ -1,0 +1,127 @@
+"""Refuses the changes that would shed a marking or forge a stop, and stamps the commits that pass."""
+
+from collections.abc import Iterable
+
+from iceveil.api import BadRequest, Change, Conflict, Context, Json, Refusal, Resource, Table, format_name
+from iceveil_plugins.markings.commits import new_snapshots, updates_of
+from iceveil_plugins.markings.document import Declared
+from iceveil_plugins.markings.lineage import load_inputs
+from iceveil_plugins.markings.stamping import stamp_snapshots
+from iceveil_plugins.markings.stamps import on_snapshots, snapshots_of, split_markings, stamp_of
+from iceveil_plugins.markings.stops import is_reserved, stops_of
+
+
+async def review_change(context: Context, declared: Declared, change: Change) -> Json | None:
+    """A new body for a commit that needs one."""
+    if change.kind == "commit":
+        return await _review_commit(context, declared, change)
+    if change.kind == "create":
+        _refuse_reserved(change.body.get("properties") or ())
+    elif change.kind == "register":
+        await _review_register(context, declared, change)
+    elif change.kind == "rename" and change.destination:
+        await _review_rename(context, declared, change, change.destination)
+    return None
+
+
+async def _review_commit(context: Context, declared: Declared, change: Change) -> Json | None:
+    checked = [(action, _checked_update(action, update, change.table)) for action, update in updates_of(change.body)]
+    _check_expiries(change)
+    stamped = await stamp_snapshots(context, declared, change)
+    updates = [{**u, "snapshot": next(stamped)} if action == "add-snapshot" else u for action, u in checked]
+    body = {**change.body, "requirements": _pinned_requirements(change), "updates": updates}
+    return None if body == change.body else body
+
+
+def _pinned_requirements(change: Change) -> list[Json]:
+    """The commit must land on the table that was reviewed, and not on one that took its name meanwhile."""
+    requirements = change.body.get("requirements") or []
+    if not isinstance(requirements, list):
+        raise BadRequest("A commit's `requirements` must be a list")
+    pin = {"type": "assert-table-uuid", "uuid": change.table.uuid} if change.table else {"type": "assert-create"}
+    if pin in requirements or (change.table and not change.table.uuid):
+        return requirements
+    if change.table is None or {"type": "assert-create"} in requirements:
+        raise Conflict(f"The table {change.resource} {'already exists' if change.table else 'does not exist'}")
+    return [*requirements, pin]
+
+
+def _checked_update(action: str, update: Json, table: Table | None) -> Json:
+    if action == "set-properties":
+        return {
+            key: _without_repeats(value, table) if isinstance(value, dict) else value for key, value in update.items()
+        }
+    if action == "remove-properties":
+        _refuse_reserved(key for value in update.values() if isinstance(value, list) for key in value)
+    elif action == "assign-uuid" and table and table.uuid and str(update.get("uuid")).lower() != table.uuid.lower():
+        raise Refusal("A table's uuid cannot be changed: the records of its markings are bound to it")
+    return update
+
+
+def _without_repeats(properties: Json, table: Table | None) -> Json:
+    """A replace may send the table's own properties back. Forwarded, they could undo a withdrawal made meanwhile."""
+    current = (table and table.metadata.get("properties")) or {}
+    kept = {
+        key: value for key, value in properties.items() if not (is_reserved(key) and (key, value) in current.items())
+    }
+    _refuse_reserved(kept)
+    return kept
+
+
+def _refuse_reserved(keys: Iterable[object]) -> None:
+    for key in keys:
+        if is_reserved(str(key)):
+            raise Refusal(
+                f"The table property {key} is reserved for markings. Markings and inputs are snapshot properties; "
+                "stops are changed with `iceveil markings`"
+            )
+
+
+def _check_expiries(change: Change) -> None:
+    """A snapshot that lands after this review may carry a marking that the caller does not hold."""
+    known = {snapshot["snapshot-id"] for snapshot in (*snapshots_of(change.table), *new_snapshots(change.body))}
+    for ids in (
+        update.get("snapshot-ids") for action, update in updates_of(change.body) if action == "remove-snapshots"
+    ):
+        if not isinstance(ids, list) or any(type(each) is not int for each in ids):
+            raise BadRequest("remove-snapshots needs a list of whole numbers as its `snapshot-ids`")
+        if unknown := set(ids) - known:
+            raise Conflict(f"The table has no snapshot {min(unknown)} to remove")
+
+
+async def _review_register(context: Context, declared: Declared, change: Change) -> None:
+    table = change.table or await context.load_table(change.resource)
+    if change.body.get("overwrite") and (marked := on_snapshots(table)):
+        raise Refusal(f"Registering over {change.resource} would lose the marking {', '.join(sorted(marked))}")
+    if owed := await _owed(context, declared, change.resource):
+        raise _unmarked_arrival(change.resource, owed)
+
+
+async def _review_rename(context: Context, declared: Declared, change: Change, destination: Resource) -> None:
+    old, new = change.resource.name, destination.name
+    refusal = f"{change.resource} cannot be renamed to {destination}"
+    if lost := declared.at_source(old) - declared.at_source(new):
+        raise Refusal(f"{refusal}: it would lose the marking {', '.join(sorted(lost))}. List the new name first")
+    if inputs := declared.inputs_of(old) - declared.inputs_of(new):
+        names = ", ".join(sorted(map(format_name, inputs)))
+        raise Refusal(f"{refusal}: it would no longer inherit markings from {names}. Add the new name to lineage first")
+    if stops := stops_of(old, change.table):
+        raise Refusal(f"{refusal}: a stop of {', '.join(sorted(stops))} is bound to its name. Withdraw that first")
+    if declared.inputs_of(new) - declared.inputs_of(old):
+        owed = await _owed(context, declared, destination)
+        if lacking := {m for s in snapshots_of(change.table) for m in owed - split_markings(stamp_of(s))}:
+            raise _unmarked_arrival(destination, lacking)
+
+
+async def _owed(context: Context, declared: Declared, output: Resource) -> frozenset[str]:
+    """The markings that a commit to this name would inherit."""
+    names = declared.inputs_of(output.name)
+    inputs = await load_inputs(context, declared, output, names)
+    return frozenset[str]().union(*(inputs[name].markings for name in names)) - declared.at_source(output.name)
+
+
+def _unmarked_arrival(output: Resource, markings: Iterable[str]) -> Refusal:
+    return Refusal(
+        f"{output} inherits the marking {', '.join(sorted(markings))} from its inputs, and snapshots written under "
+        "another name may lack it. Write to the table itself"
+    )

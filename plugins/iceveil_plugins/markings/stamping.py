@@ -1,0 +1,99 @@
+"""Writes the markings of a commit's new snapshots into their summaries."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+
+from iceveil.api import BadRequest, Change, Conflict, Context, Json, Name, Refusal, did_you_mean, fold_case, format_name
+from iceveil_plugins.markings import commits
+from iceveil_plugins.markings.document import Declared
+from iceveil_plugins.markings.lineage import Input, load_inputs
+from iceveil_plugins.markings.stamps import MARKINGS, Origins, passed_on, snapshots_of, summary_keys
+from iceveil_plugins.markings.stops import stopped
+
+_NO_PARENT = (None, -1)
+
+
+async def stamp_snapshots(context: Context, declared: Declared, change: Change) -> Iterator[Json]:
+    """The commit's new snapshots, in order, as they are to be stored."""
+    snapshots = commits.new_snapshots(change.body)
+    if not snapshots:
+        return iter(())
+    lineage = declared.inputs_of(change.resource.name)
+    named = frozenset[Name]().union(*map(commits.declared_inputs, snapshots))
+    commits.check_input_count(named)
+    inputs = await load_inputs(context, declared, change.resource, lineage | named, getattr(change, "others", ()))
+    if missing := sorted(name for name in lineage | named if not inputs[name].exists and name != change.resource.name):
+        raise BadRequest(
+            f"Unknown input of {change.resource}: there is no table {', '.join(map(format_name, missing))}"
+        )
+
+    known = {key: snapshot for snapshot in snapshots_of(change.table) for key in _keys(snapshot)}
+    stamped = []
+    for snapshot in snapshots:
+        own_inputs = {name: inputs[name] for name in lineage | commits.declared_inputs(snapshot)}
+        origins = _united([_from_writer(declared, snapshot), _from_inputs(own_inputs), *_from_kin(snapshot, known)])
+        _check_held(declared, change, origins)
+        stamped.append(_with_stamp(snapshot, summary_keys(origins) if origins or lineage else {}))
+        known.update(dict.fromkeys(_keys(snapshot), stamped[-1]))
+    return iter(stamped)
+
+
+def _from_writer(declared: Declared, snapshot: Json) -> Origins:
+    added = commits.added_markings(snapshot)
+    for marking in sorted(added - declared.markings.keys()):
+        hint = did_you_mean(marking, declared.markings)
+        raise BadRequest(f"Unknown marking {marking} in {MARKINGS}" + (f" ({hint})" if hint else ""))
+    return {marking: {"writer"} for marking in added}
+
+
+def _from_inputs(inputs: Mapping[Name, Input]) -> Origins:
+    return _united({m: {f"input {format_name(name)}"} for m in each.markings} for name, each in inputs.items())
+
+
+def _from_kin(snapshot: Json, known: Mapping[str, Json]) -> Iterator[Origins]:
+    relatives = {
+        "parent": snapshot.get("parent-snapshot-id"),
+        "cherry-pick": (snapshot.get("summary") or {}).get("source-snapshot-id"),
+    }
+    for relation, relative in relatives.items():
+        if relative in _NO_PARENT:
+            continue
+        if str(relative) not in known:
+            # It may have been marked and just expired, or be about to land.
+            raise Conflict(
+                f"The table has no snapshot {relative}, so the markings of the new one's {relation} are unknown"
+            )
+        yield passed_on(known[str(relative)], relation)
+    # Removing a snapshot and adding it again, under any id, must not wash it.
+    yield from (passed_on(known[key], "copy") for key in _keys(snapshot) if key in known)
+
+
+def _keys(snapshot: Json) -> list[str]:
+    """What a snapshot is known by: its id, and its list of files."""
+    return [str(snapshot[key]) for key in ("snapshot-id", "manifest-list") if key in snapshot]
+
+
+def _united(parts: Iterable[Origins]) -> Origins:
+    united: dict[str, set[str]] = defaultdict(set)
+    for part in parts:
+        for marking, origins in part.items():
+            united[marking].update(origins)
+    return united
+
+
+def _check_held(declared: Declared, change: Change, origins: Origins) -> None:
+    # A stopped marking is still recorded, so that withdrawing the stop covers what was written meanwhile.
+    needed = origins.keys() - stopped(change.resource.name, change.table)
+    if lacking := sorted(marking for marking in needed if not declared.holds(change.principal, marking)):
+        raise Refusal(
+            f"The commit would give {change.resource} the marking {', '.join(lacking)}, which you do not hold"
+        )
+
+
+def _with_stamp(snapshot: Json, stamp: Mapping[str, str]) -> Json:
+    given = snapshot.get("summary") or {}
+    summary = {key: value for key, value in given.items() if not fold_case(key).startswith(MARKINGS)}
+    if summary == given and not stamp:
+        return snapshot
+    # Format version 1 allows a snapshot with no summary, but no summary without an operation.
+    return {**snapshot, "summary": {"operation": "overwrite", **summary, **stamp}}

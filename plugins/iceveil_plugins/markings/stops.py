@@ -1,0 +1,76 @@
+"""The stored form of a stop: a request and its approval, in two reserved table properties.
+
+They are plain JSON, so that they outlast any rotation of the secret. Iceberg cannot make a commit depend on a
+property. So an approval names the request that it is for, and one that loses a race counts for nothing.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from iceveil.api import Name, Table, fold_case, loose_name
+from iceveil_plugins.markings.stamps import INPUTS, MARKINGS
+
+REQUEST = f"{MARKINGS}.stop-request."
+APPROVAL = f"{MARKINGS}.stop-approval."
+
+
+class Record(BaseModel, frozen=True):
+    version: Literal[1] = 1
+    request_id: str
+    user: str
+    time: str
+
+
+class Request(Record, frozen=True):
+    table_uuid: str
+    table_name: Name
+    marking: str
+    reason: str
+
+
+R = TypeVar("R", bound=Record)
+
+
+@dataclass(frozen=True, slots=True)
+class Stop:
+    request: Request
+    approval: Record | None
+
+
+def is_reserved(key: str) -> bool:
+    """Whether a table property is this plugin's, in any spelling."""
+    return fold_case(key).startswith((MARKINGS, INPUTS))
+
+
+def stops_of(name: Name, table: Table | None) -> dict[str, Stop]:
+    """By marking. A record made for another table, name or marking, or in an unknown form, is no stop."""
+    if table is None:
+        return {}
+    properties = table.metadata.get("properties") or {}
+    stops = {}
+    for key in properties:
+        request = _parse(Request, properties[key]) if key.startswith(REQUEST) else None
+        if request and key == REQUEST + request.marking and _is_for(request, name, table):
+            approval = _parse(Record, properties.get(APPROVAL + request.marking, ""))
+            matches = approval is not None and approval.request_id == request.request_id
+            stops[request.marking] = Stop(request, approval if matches else None)
+    return stops
+
+
+def stopped(name: Name, table: Table | None) -> frozenset[str]:
+    """The markings whose stop has been approved."""
+    return frozenset(marking for marking, stop in stops_of(name, table).items() if stop.approval)
+
+
+def _is_for(request: Request, name: Name, table: Table) -> bool:
+    # Registering a table's metadata again gives a second table with the same uuid.
+    return request.table_uuid == table.uuid and loose_name(request.table_name) == loose_name(name)
+
+
+def _parse(model: type[R], text: str) -> R | None:
+    try:
+        return model.model_validate_json(text)
+    except ValidationError:
+        return None
