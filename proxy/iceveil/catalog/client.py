@@ -92,4 +92,4 @@ class Catalog:
             _DURATION.observe(time.perf_counter() - started)
         if answer.status >= 500:
             _FAILURES.inc()
-        return Reply(answer.status, content, answer.headers.get("ETag"), answer.headers.get("Retry-After"))
+        return Reply(answer.status, content, answer.headers.get("ETag"))

@@ -14,7 +14,6 @@ class Reply:
     status: int
     body: bytes
     etag: str | None = None
-    retry_after: str | None = None
 
     @property
     def ok(self) -> bool:

@@ -39,7 +39,9 @@ class Tables:
     def __init__(self, catalog: Catalog, warehouses: Warehouses) -> None:
         self._catalog, self._warehouses = catalog, warehouses
 
-    async def fetch(self, signer: Signer, warehouse: Warehouse, resource: Resource, headers: Mapping[str, str]) -> Reply:
+    async def fetch(
+        self, signer: Signer, warehouse: Warehouse, resource: Resource, headers: Mapping[str, str]
+    ) -> Reply:
         """Always whole and fresh: a decision needs every snapshot."""
         path = warehouse.path_of(resource)
         reply = await self._catalog.send(signer, "GET", path, headers=headers)
@@ -51,7 +53,9 @@ class Tables:
 
     def source(self, loaded: Loaded) -> Source:
         upstream = self._catalog.upstream
-        return Source(loaded.table, storage_for(loaded.table, loaded.result, upstream.storage, upstream.extra_locations))
+        return Source(
+            loaded.table, storage_for(loaded.table, loaded.result, upstream.storage, upstream.extra_locations)
+        )
 
     async def load(self, resource: Resource, *, for_reading: bool = False) -> Loaded | None:
         """As the proxy. None if there is no such table."""

@@ -64,5 +64,7 @@ def _factory(group: str, plugin: str, file: Path, key: str) -> Any:
         raise problem(f"{plugin} cannot be imported: {error}", "reinstall its package") from error
     model = getattr(factory, "options_model", None)
     if not (isinstance(model, type) and issubclass(model, Options) and issubclass(factory, PROTOCOLS[group])):
-        raise problem(f"{plugin} does not follow the contract", f"it needs options_model and {PROTOCOLS[group].__name__}")
+        raise problem(
+            f"{plugin} does not follow the contract", f"it needs options_model and {PROTOCOLS[group].__name__}"
+        )
     return factory

@@ -179,8 +179,8 @@ class Limits(Options):
     json_depth: Annotated[int, Field(gt=0, le=250)] = 200
     filter_depth: Annotated[int, Field(gt=0, le=250)] = 150
     in_list_length: PositiveInt = 100_000
-    client_timeout: Period = 30
-    """For a client to send its headers, and then its body."""
+    client_timeout: Period = 75
+    """For a client to send its headers, to send its body, or to take more of a file."""
     plugin_timeout: Period = 10
     """For one call to a plugin."""
     plan_wait: Duration = 10

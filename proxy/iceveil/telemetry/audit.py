@@ -3,9 +3,11 @@
 import os
 import socket
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
+
+from cachetools import LRUCache
 
 from iceveil.api import AuditRecord, AuditSink, Json, Outcome, Principal, Refusal, Resource, Table, Unavailable
 from iceveil.telemetry import metrics
@@ -42,6 +44,19 @@ class Entry:
     """A write has been announced, and may have reached the catalog."""
     is_recorded: bool = True
     """False for the byte ranges of a read that is already on record."""
+    once_per: Hashable = None
+    """Requests that share this are one read, and leave one record."""
+
+    def adopt(self, decided: "Entry") -> Self:
+        """Take over the decision of an earlier request."""
+        self.principal, self.warehouse, self.policy_revision = (
+            decided.principal,
+            decided.warehouse,
+            decided.policy_revision,
+        )
+        self.outcome, self.shadow_outcome = decided.outcome, decided.shadow_outcome
+        self.accessed, self.policies = decided.accessed, decided.policies
+        return self
 
 
 def audited_object(resource: Resource, table: Table | None = None) -> dict[str, Any]:
@@ -53,10 +68,15 @@ def audited_object(resource: Resource, table: Table | None = None) -> dict[str, 
     }
 
 
+def audited_columns(schema: Json) -> list[Json]:
+    return [{"columnId": column["id"], "columnName": column["name"]} for column in schema["fields"]]
+
+
 class AuditTrail:
     def __init__(self, sinks: Sequence[Running[AuditSink]]) -> None:
         self._sinks = sinks
         self._instance = f"{socket.gethostname()}:{os.getpid()}"
+        self._recorded: LRUCache[Hashable, bool] = LRUCache(16384)
         for sink in sinks:
             _FAILURES.labels(sink.name)
 
@@ -66,7 +86,11 @@ class AuditTrail:
         entry.has_intent = True
 
     async def conclude(self, entry: Entry, status: int) -> None:
+        if not entry.is_recorded or entry.once_per in self._recorded:
+            return
         await self._write(self._record(entry, "result", status))
+        if entry.once_per:
+            self._recorded[entry.once_per] = True
 
     async def _write(self, record: AuditRecord) -> None:
         for sink in self._sinks:

@@ -1,0 +1,48 @@
+"""The gate for the actions that policy plugins serve."""
+
+from dataclasses import dataclass, replace
+
+from iceveil.api import Action, Json, PolicyKind, Privilege, Refusal, Resource
+from iceveil.catalog.tables import Tables, parse_loaded
+from iceveil.gate.caller import Caller
+from iceveil.gate.judge import Judge
+from iceveil.gate.recording import enforce
+from iceveil.telemetry.audit import AuditTrail
+
+
+@dataclass(frozen=True)
+class ActionGate:
+    tables: Tables
+    judge: Judge
+    audit: AuditTrail
+
+    async def act(self, caller: Caller, plugin: str, name: str, body: Json, resource: Resource | None) -> Json:
+        entry = caller.entry
+        entry.properties |= {"plugin": plugin, "action": name}
+        if caller.listing:
+            raise Refusal(f"The listing {caller.listing_name} is read-only")
+        action = Action(name=name, principal=caller.principal, body=body)
+        if resource:
+            action = await self._on_table(caller, action, resource)
+        entry.outcome = "allowed"
+        await self.audit.announce(entry)
+        result = await caller.policies.act(plugin, action)
+        entry.properties = {**(result.audit or {}), **entry.properties}
+        return result.body
+
+    async def _on_table(self, caller: Caller, action: Action, resource: Resource) -> Action:
+        reply = await self.tables.fetch(caller.signer, caller.warehouse, resource, {})
+        if not reply.ok and reply.status != 404:
+            raise reply.refusal(quote=False)
+        table = (await parse_loaded(reply)).table if reply.ok else None
+        verdict = await self.judge.judge(caller.policies, caller.asks(resource, frozenset(Privilege), table))
+        is_locked_out = any(denial.kind == PolicyKind.DENY for denial in verdict.barred_by)
+        enforce(caller.entry, verdict, table, verdict.refusal_to_touch() if is_locked_out else None)
+        return replace(
+            action,
+            resource=resource,
+            table=table,
+            privileges=verdict.privileges,
+            denials=verdict.barred_by,
+            restricted=verdict.is_restricted or (bool(verdict.restrictions) and not verdict.privileges),
+        )

@@ -1,0 +1,49 @@
+"""An authenticated caller in the course of one request."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from iceveil.api import AccessRequest, Name, Principal, Privilege, Resource, Table
+from iceveil.catalog.auth import Signer
+from iceveil.catalog.warehouses import Warehouse
+from iceveil.config.settings import Listing
+from iceveil.gate.policies import Policies
+from iceveil.gate.sessions import Session
+from iceveil.telemetry.audit import Entry
+
+LISTINGS_PREFIX = "iceveil-listings"
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    entry: Entry
+    session: Session
+    principal: Principal
+    policies: Policies
+    signer: Signer
+    """The identity under which the catalog is called for them."""
+    headers: Mapping[str, str]
+    """Those of the request that go on to the catalog."""
+    warehouse: Warehouse
+    prefix: str
+    """The path prefix at which the caller finds that warehouse, encoded."""
+    listing_name: str | None = None
+    listing: Listing | None = None
+
+    def resource(self, name: Name, kind: Literal["table", "view", "namespace"] = "table") -> Resource:
+        return Resource(name, kind, self.warehouse.name)
+
+    def asks(self, resource: Resource, privileges: frozenset[Privilege], table: Table | None = None) -> AccessRequest:
+        return AccessRequest(principal=self.principal, resource=resource, privileges=privileges, table=table)
+
+    def path_of(self, resource: Resource) -> str:
+        """The resource's path on the proxy."""
+        tail = self.warehouse.path_of(resource).removeprefix(self.warehouse.path())
+        return f"v1/{self.prefix}".rstrip("/") + tail
+
+    @property
+    def identity(self) -> str:
+        """Equal for two requests of the same caller in the same place."""
+        who = self.principal
+        return repr((who.source, who.user, who.actor, self.warehouse.name, self.listing_name))

@@ -1,0 +1,104 @@
+"""Reads a write's body: which privileges it needs, and what it makes of the table's schemas."""
+
+from collections.abc import Iterator, Sequence
+
+from iceveil.api import BadRequest, Json, Privilege, Table
+
+_WRITES = frozenset(
+    ["add-snapshot", "set-snapshot-ref", "remove-snapshots", "remove-snapshot-ref", "set-statistics", "remove-statistics", "set-partition-statistics", "remove-partition-statistics", "add-encryption-key", "remove-encryption-key"]
+)
+_ALTERS = frozenset(
+    ["assign-uuid", "upgrade-format-version", "add-schema", "set-current-schema", "remove-schemas", "add-spec", "set-default-spec", "remove-partition-specs", "add-sort-order", "set-default-sort-order", "set-location", "set-properties", "remove-properties", "add-view-version", "set-current-view-version"]
+)
+_PATH_PROPERTIES = frozenset({"location", "location_uri", "path", "default-base-location", "metadata_location"})
+
+
+def is_location_property(key: str) -> bool:
+    """Whether a catalog may place files, or scope credentials, by this property."""
+    key = key.lower().strip()
+    return key in _PATH_PROPERTIES or (key.startswith("write.") and key.endswith((".path", ".location")))
+
+
+def is_under(path: str, location: str) -> bool:
+    base = location.rstrip("/")
+    is_inside = path == base or path.startswith(base + "/")
+    return bool(base) and is_inside and ".." not in path.lower().replace("%2e", ".").replace("%2f", "/").split("/")
+
+
+def is_creation(commit: Json) -> bool:
+    """Whether this is the commit that ends a staged create."""
+    return any(requirement.get("type") == "assert-create" for requirement in commit.get("requirements") or ())
+
+
+def updates_of(commit: Json, action: str) -> Iterator[Json]:
+    return (update for update in commit["updates"] if update["action"] == action)
+
+
+def privileges_to_create(request: Json) -> frozenset[Privilege]:
+    """For a new table, view or namespace."""
+    chooses = request.get("location") or any(map(is_location_property, request.get("properties") or {}))
+    return frozenset({Privilege.MANAGE, Privilege.LOCATE} if chooses else {Privilege.MANAGE})
+
+
+def privileges_to_commit(commit: Json, before: Json, extra_locations: Sequence[str]) -> frozenset[Privilege]:
+    """`before` is the metadata as the catalog has it, or as it staged it."""
+    needed = {Privilege.MANAGE} if is_creation(commit) else set()
+    for update in commit["updates"]:
+        if update["action"] not in _WRITES | _ALTERS:
+            raise BadRequest(f"iceveil does not know the update {update['action']!r}, so it cannot allow it")
+        needed.add(Privilege.WRITE if update["action"] in _WRITES else Privilege.MANAGE)
+        if _relocates(update, before, extra_locations):
+            needed.add(Privilege.LOCATE)
+    return frozenset(needed or {Privilege.WRITE})
+
+
+def _relocates(update: Json, before: Json, extra_locations: Sequence[str]) -> bool:
+    location, properties = before.get("location", ""), before.get("properties") or {}
+    match update["action"]:
+        case "set-location":
+            return bool(update["location"].rstrip("/") != location.rstrip("/"))
+        case "set-properties":
+            chosen = [v for k, v in update["updates"].items() if is_location_property(k) and v != properties.get(k)]
+            return not all(is_under(path, location) for path in chosen)
+        case "assign-uuid":
+            # Another table's uuid would pass for that table wherever something is kept by uuid.
+            return bool(update["uuid"] != before.get("table-uuid", update["uuid"]))
+    # The catalog itself reads, and on a purge deletes, the files that these name.
+    allowed = [location, *extra_locations, *(v for k, v in properties.items() if is_location_property(k))]
+    return not all(any(is_under(path, place) for place in allowed) for path in _files_named(update))
+
+
+def _files_named(update: Json) -> list[str]:
+    snapshot = update.get("snapshot") or {}
+    statistics = update.get("statistics") or update.get("partition-statistics") or {}
+    paths = [snapshot.get("manifest-list"), *(snapshot.get("manifests") or ()), statistics.get("statistics-path")]
+    return [str(path) for path in paths if path is not None]
+
+
+def schemas_after(commit: Json, table: Table | None) -> tuple[list[Json], Json] | None:
+    """Every schema that the table would have, and the current one. None if the commit leaves them alone."""
+    kept = {schema.get("schema-id", 0): schema for schema in table.schemas} if table else {}
+    added: list[Json] = []
+    current = table.schema if table else None
+    touched = False
+    for update in commit["updates"]:
+        match update["action"]:
+            case "add-schema":
+                # The catalog numbers it, so the id that the caller wrote says nothing.
+                added.append({**update["schema"], "schema-id": max(kept, default=-1) + 1})
+                kept[added[-1]["schema-id"]] = added[-1]
+            case "set-current-schema":
+                current = kept.get(update["schema-id"]) or (added[-1] if added else current)
+            case "remove-schemas":
+                kept = {number: schema for number, schema in kept.items() if number not in update["schema-ids"]}
+            case _:
+                continue
+        touched = True
+    if not touched or not kept:
+        return None
+    return list(kept.values()), current or next(iter(kept.values()))
+
+
+def shape_of(schema: Json) -> Table:
+    """A table that has only this schema, to bind policies to before the real one exists."""
+    return Table({"schemas": [{**schema, "schema-id": 0}], "current-schema-id": 0})

@@ -1,0 +1,47 @@
+"""The tables that policies' subqueries read, loaded as the proxy."""
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+
+import pyarrow as pa
+from cachetools import LRUCache
+
+from iceveil.api import Resource
+from iceveil.catalog.tables import Tables
+from iceveil.policy import MappingTable
+from iceveil.source import Source, check_readable, file_schema, read_table
+
+_CACHE_BYTES = 256 << 20
+
+
+class Mappings:
+    def __init__(self, tables: Tables) -> None:
+        self._tables = tables
+        self._lock = threading.Lock()
+        self._rows: LRUCache[tuple[str, tuple[str, ...]], pa.Table] = LRUCache(
+            _CACHE_BYTES, lambda rows: rows.nbytes + 1
+        )
+
+    async def load(self, resource: Resource) -> MappingTable | None:
+        """Asks the catalog every time, so that a commit takes effect at once."""
+        loaded = await self._tables.load(resource, for_reading=True)
+        if loaded is None:
+            return None
+        table = loaded.table
+        check_readable(table)
+        keys = ("location", "current-snapshot-id", "current-schema-id")
+        version = repr([table.uuid, *(table.metadata.get(key) for key in keys)])
+        return MappingTable(
+            version, file_schema(table, None), partial(self._read, self._tables.source(loaded), version)
+        )
+
+    def _read(self, source: Source, version: str, columns: Sequence[str]) -> pa.Table:
+        key = (version, tuple(columns))
+        with self._lock:
+            rows = self._rows.get(key)
+            if rows is None:
+                rows = read_table(source, columns)
+                if rows.nbytes < _CACHE_BYTES:
+                    self._rows[key] = rows
+            return rows

@@ -1,0 +1,121 @@
+"""The only means by which a request reaches the catalog or a governed copy. Only the gate makes them."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from iceveil.api import Json, Privilege, Refusal, Resource, Table
+from iceveil.catalog.auth import CallersToken, Signer
+from iceveil.catalog.client import Catalog
+from iceveil.catalog.reply import Reply
+from iceveil.catalog.tables import Loaded, Tables
+from iceveil.copies import Copies, Copy, Scan, StoredObject
+from iceveil.gate.caller import Caller
+from iceveil.gate.verdict import Verdict
+from iceveil.source import Source
+from iceveil.telemetry.audit import audited_columns
+
+
+@dataclass(frozen=True, slots=True)
+class Relay:
+    """Leave to call the catalog at and below one path."""
+
+    caller: Caller
+    path: str
+    _catalog: Catalog
+    _signer: Signer
+
+    async def send(
+        self, method: str, *tail: str, query: Mapping[str, str] | None = None, body: Json | None = None
+    ) -> Reply:
+        return await self._catalog.send(
+            self._signer,
+            method,
+            "/".join((self.path, *tail)),
+            query=query,
+            headers=self.caller.headers,
+            # What is sent is what was checked, and not the caller's bytes.
+            body=None if body is None else json.dumps(body, default=dict).encode(),
+            is_write=self.caller.entry.has_intent,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Passage:
+    """An exempt caller's leave to the table itself, with the credentials that the catalog vended."""
+
+    caller: Caller
+    verdict: Verdict
+    loaded: Loaded
+    relay: Relay
+    _tables: Tables
+
+    @property
+    def resource(self) -> Resource:
+        return self.verdict.resource
+
+    @property
+    def table(self) -> Table:
+        return self.loaded.table
+
+    def source(self) -> Source:
+        return self._tables.source(self.loaded)
+
+    def signer_at(self, path: str) -> Relay:
+        """For a catalog whose signing route for this table lies elsewhere."""
+        return replace(self.relay, path=path)
+
+
+@dataclass(frozen=True, slots=True)
+class Governed:
+    """Leave to read one governed copy."""
+
+    caller: Caller
+    verdict: Verdict
+    copy: Copy
+    _copies: Copies
+
+    @property
+    def resource(self) -> Resource:
+        return self.verdict.resource
+
+    @property
+    def table(self) -> Table:
+        return self.copy.source.table
+
+    @property
+    def location(self) -> str:
+        return self._copies.location(self.copy.id)
+
+    @property
+    def binding(self) -> list[str]:
+        """What a key or plan was issued for. Unlike the copy's id, it survives a change of secret."""
+        return [self.table.uuid, self.table.metadata["location"], self.copy.redaction.fingerprint]
+
+    def columns(self) -> list[Json]:
+        return audited_columns(self.copy.redaction.visible_schema(self.table.schema))
+
+    async def metadata(self) -> tuple[str, Json]:
+        return await self._copies.metadata(self.copy)
+
+    async def plan(self, scan: Scan) -> list[Json]:
+        return list(await self._copies.plan(self.copy, scan, self.caller.identity))
+
+    async def open(self, copy_id: str, name: str) -> StoredObject | None:
+        return await self._copies.open(replace(self.copy, id=copy_id), name, self.caller.identity)
+
+    async def direct_credentials(self) -> dict[str, str] | None:
+        """Never for a consumer: their access must end at once, and these cannot be revoked."""
+        return None if self.caller.listing else await self._copies.direct_credentials(self.copy)
+
+    def refusal_to_write(self) -> Refusal:
+        return (
+            self.verdict.refusal_as_restricted()
+            or self.verdict.refusal_without(frozenset({Privilege.WRITE}))
+            or Refusal(f"These keys only read {self.resource}; load the table again")
+        )
+
+
+def may_hold_credentials(caller: Caller, verdict: Verdict) -> bool:
+    """What the proxy's own identity obtains can write, so it goes to writers alone."""
+    return Privilege.WRITE in verdict.privileges or isinstance(caller.signer, CallersToken)

@@ -1,0 +1,116 @@
+"""The gate for everything that changes nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from iceveil.api import Json, Privilege, Refusal, Resource, Unavailable
+from iceveil.catalog.auth import CallersToken, Signer
+from iceveil.catalog.client import Catalog
+from iceveil.catalog.errors import missing
+from iceveil.catalog.reply import Reply
+from iceveil.catalog.tables import DELEGATION, VENDED, Loaded, Tables, parse_loaded
+from iceveil.catalog.vending import vends_access
+from iceveil.copies import Copies
+from iceveil.gate.caller import Caller
+from iceveil.gate.judge import Judge
+from iceveil.gate.permits import Governed, Passage, Relay, may_hold_credentials
+from iceveil.gate.recording import enforce
+from iceveil.gate.verdict import Verdict
+from iceveil.source import check_readable
+
+_READ = frozenset({Privilege.READ})
+_READ_WRITE = frozenset({Privilege.READ, Privilege.WRITE})
+
+
+@dataclass(frozen=True)
+class ReadGate:
+    catalog: Catalog
+    tables: Tables
+    judge: Judge
+    copies: Copies
+
+    async def table(self, caller: Caller, resource: Resource, *, needs_keys: bool = False) -> Passage | Governed:
+        """Load and decide. The verdict is always about the very reply that is then served."""
+        signer, headers = caller.signer, _vending(caller.headers) if needs_keys else caller.headers
+        # The first verdict can call for another load: as the read-only identity, or with keys for the proxy.
+        for _ in range(3):
+            loaded, verdict = await self._load(caller, resource, signer, headers)
+            if refusal := verdict.refusal_to_read():
+                enforce(caller.entry, verdict, loaded.table, refusal)
+            lender = self._lender(caller, verdict)
+            wanted = (lender, headers) if lender else (caller.signer, _vending(headers))
+            if wanted == (signer, headers):
+                enforce(caller.entry, verdict, loaded.table, None if lender else _refusal_to_copy(caller, loaded))
+                if lender is None:
+                    return self._governed(caller, verdict, loaded)
+                relay = Relay(caller, caller.warehouse.path_of(resource), self.catalog, lender)
+                return Passage(caller, verdict, loaded, relay, self.tables)
+            signer, headers = wanted
+        raise Unavailable(f"The policies on {resource} are changing; try again")
+
+    async def name(self, caller: Caller, resource: Resource, needed: frozenset[Privilege] = frozenset()) -> Relay:
+        """For a view, a namespace, or the bare existence of a table."""
+        verdict = await self.judge.glance(caller.policies, caller.asks(resource, _READ), caller.listing)
+        enforce(caller.entry, verdict, None, verdict.refusal_to_touch() or verdict.refusal_without(needed))
+        return Relay(caller, caller.warehouse.path_of(resource), self.catalog, caller.signer)
+
+    async def report(self, caller: Caller, resource: Resource) -> Relay | None:
+        """For an engine's report on a scan. None if it may describe governed files, which the catalog never had."""
+        verdict = await self.judge.judge(caller.policies, caller.asks(resource, _READ_WRITE), caller.listing)
+        enforce(caller.entry, verdict, None, verdict.refusal_to_touch())
+        lender = self._lender(caller, verdict)
+        return lender and Relay(caller, caller.warehouse.path_of(resource), self.catalog, lender)
+
+    def namespaces(self, caller: Caller) -> Relay:
+        """Anyone may ask; `is_listed` decides what they are shown."""
+        caller.entry.outcome = "allowed"
+        return Relay(caller, caller.warehouse.path("namespaces"), self.catalog, caller.signer)
+
+    async def is_listed(self, caller: Caller, resource: Resource) -> bool:
+        return (await self.judge.glance(caller.policies, caller.asks(resource, _READ), caller.listing)).is_listed
+
+    async def _load(
+        self, caller: Caller, resource: Resource, signer: Signer, headers: Mapping[str, str]
+    ) -> tuple[Loaded, Verdict]:
+        reply = await self.tables.fetch(signer, caller.warehouse, resource, headers)
+        loaded = await parse_loaded(reply) if reply.ok else None
+        request = caller.asks(resource, _READ_WRITE, loaded.table if loaded else None)
+        if loaded:
+            return loaded, await self.judge.judge(caller.policies, request, caller.listing)
+        verdict = await self.judge.glance(caller.policies, request, caller.listing)
+        enforce(caller.entry, verdict, None, verdict.refusal_to_touch())
+        raise failed_load(reply, verdict, signer)
+
+    def _lender(self, caller: Caller, verdict: Verdict) -> Signer | None:
+        """Whose credentials the caller gets. None if they read a governed copy instead."""
+        if verdict.is_restricted or caller.listing:
+            return None
+        return caller.signer if may_hold_credentials(caller, verdict) else self.catalog.reader
+
+    def _governed(self, caller: Caller, verdict: Verdict, loaded: Loaded) -> Governed:
+        check_readable(loaded.table)
+        copy = self.copies.copy_of(self.tables.source(loaded), verdict.resolution.redaction)
+        return Governed(caller, verdict, copy, self.copies)
+
+
+def failed_load(reply: Reply, verdict: Verdict, signer: Signer) -> Refusal:
+    if reply.status == 404:
+        return missing(verdict.resource)
+    # Other text may name source files, so it is only for a writer of a table with no policy.
+    is_about_the_caller = isinstance(signer, CallersToken) and reply.status in (401, 403, 419)
+    is_trusted = Privilege.WRITE in verdict.privileges and not verdict.restrictions
+    return reply.refusal(quote=is_about_the_caller or is_trusted)
+
+
+def _vending(headers: Mapping[str, str]) -> Mapping[str, str]:
+    return headers if VENDED in headers.get(DELEGATION, "") else {**headers, DELEGATION: VENDED}
+
+
+def _refusal_to_copy(caller: Caller, loaded: Loaded) -> Refusal | None:
+    """A copy must give nobody more than the catalog itself would."""
+    if isinstance(caller.signer, CallersToken) and not vends_access(loaded.result):
+        return Refusal("The catalog vends you no storage credentials for this table, so its rows are not served")
+    own_restrictions: Json = loaded.result.get("read-restrictions") or {}
+    if any(own_restrictions.values()):
+        return Refusal("The catalog sets read-restrictions of its own on this table, which a governed copy would lose")
+    return None

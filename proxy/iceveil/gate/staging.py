@@ -1,0 +1,44 @@
+"""Remembers where the catalog placed a staged table, which it keeps no record of until the commit."""
+
+from dataclasses import dataclass
+
+import orjson
+
+from iceveil.api import Json, Resource
+from iceveil.catalog.client import Catalog
+from iceveil.catalog.tables import parse_loaded
+from iceveil.copies import Copies
+from iceveil.gate.caller import Caller
+from iceveil.gate.changes import is_location_property, updates_of
+from iceveil.sealing import Sealer
+
+
+@dataclass(frozen=True)
+class Staging:
+    catalog: Catalog
+    copies: Copies
+    sealer: Sealer
+
+    async def remember(self, caller: Caller, resource: Resource, metadata: Json) -> None:
+        placement = _placement(metadata)
+        await self.copies.put_note(self._note(caller, resource, placement["location"]), orjson.dumps(placement))
+
+    async def placement(self, caller: Caller, resource: Resource, commit: Json) -> Json:
+        """The location and path properties that the catalog chose for the table that this commit creates."""
+        claimed = next((update["location"] for update in updates_of(commit, "set-location")), "")
+        if note := await self.copies.get_note(self._note(caller, resource, claimed)):
+            return dict(orjson.loads(note))
+        # Another replica staged it. Staging creates nothing, so the catalog can be asked again.
+        schema = next((update["schema"] for update in updates_of(commit, "add-schema")), None)
+        request = {"name": resource.name[-1], "schema": schema, "stage-create": True, "properties": {}}
+        path = caller.warehouse.path_of(caller.resource(resource.name[:-1], "namespace")) + "/tables"
+        reply = await self.catalog.send(caller.signer, "POST", path, body=orjson.dumps(request))
+        return _placement((await parse_loaded(reply)).table.metadata)
+
+    def _note(self, caller: Caller, resource: Resource, location: str) -> str:
+        return self.sealer.digest("staged", caller.identity, str(resource), location.rstrip("/"))
+
+
+def _placement(metadata: Json) -> Json:
+    properties = {key: value for key, value in (metadata.get("properties") or {}).items() if is_location_property(key)}
+    return {"location": metadata.get("location", ""), "properties": properties}

@@ -1,0 +1,107 @@
+"""What the policies make of one caller and one resource, and how that is told to the caller and the auditor."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from iceveil.api import Denial, Json, Outcome, PolicyKind, Privilege, Refusal, Resource, Restriction
+from iceveil.catalog.errors import missing
+from iceveil.policy import Resolution
+
+_DENIAL_WORDS = {PolicyKind.MARKING: "marking"}
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    resource: Resource
+    privileges: frozenset[Privilege]
+    denials: tuple[Denial, ...]
+    """Those that spare the caller too."""
+    restrictions: tuple[Restriction, ...]
+    resolution: Resolution
+
+    @property
+    def barred_by(self) -> tuple[Denial, ...]:
+        return tuple(denial for denial in self.denials if denial.applies and not denial.shadow)
+
+    @property
+    def is_restricted(self) -> bool:
+        return bool(self.resolution.applied or self.resolution.fault)
+
+    @property
+    def is_listed(self) -> bool:
+        return bool(self.privileges) and not any(denial.kind == PolicyKind.DENY for denial in self.barred_by)
+
+    def refusal_to_touch(self) -> Refusal | None:
+        """Why the caller may do nothing at all with the resource."""
+        if not self.privileges:
+            return missing(self.resource)
+        return self.refusal_by_denial()
+
+    def refusal_by_denial(self) -> Refusal | None:
+        reasons = [f"{_DENIAL_WORDS.get(d.kind, 'policy')} {d.name}: {d.reason}" for d in self.barred_by]
+        return (
+            Refusal(f"Access to {self.resource} is denied by the {'; and by the '.join(reasons)}") if reasons else None
+        )
+
+    def refusal_without(self, needed: frozenset[Privilege]) -> Refusal | None:
+        lacking = " and ".join(sorted(needed - self.privileges))
+        return Refusal(f"No grant gives you the privilege {lacking} on {self.resource}") if lacking else None
+
+    def refusal_to_read(self) -> Refusal | None:
+        fault = self.resolution.fault
+        return (
+            self.refusal_to_touch()
+            or self.refusal_without(frozenset({Privilege.READ}))
+            or (Refusal(f"{self.resource} cannot be read: {fault}") if fault else None)
+        )
+
+    def refusal_as_restricted(self) -> Refusal | None:
+        """A caller who sees other rows or values than the table has would write those back."""
+        if not self.is_restricted:
+            return None
+        names = self.resolution.applied
+        if not names:
+            return Refusal(f"You cannot change {self.resource}: {self.resolution.fault}")
+        policies = f"policy {names[0]} changes" if len(names) == 1 else f"policies {', '.join(names)} change"
+        return Refusal(f"You cannot write to {self.resource}, because the {policies} what you see of it")
+
+    @property
+    def shadow_policies(self) -> list[str]:
+        """Those that would change something for this caller."""
+        evaluated = (e.restriction for e in self.resolution.evaluations if e.applied)
+        applying: list[Restriction | Denial] = [*evaluated, *(denial for denial in self.denials if denial.applies)]
+        return sorted({policy.name for policy in applying if policy.shadow})
+
+    def shadow_outcome(self, enforced: Outcome, *, is_write: bool) -> Outcome | None:
+        """The outcome, were the shadow policies enforced as well. None if there are none."""
+        if not (any(r.shadow for r in self.restrictions) or any(d.shadow for d in self.denials)):
+            return None
+        if enforced == "denied" or self.resolution.shadow_fault or any(d.applies for d in self.denials):
+            return "denied"
+        if self.resolution.shadow_applied:
+            return "denied" if is_write else "restricted"
+        return enforced
+
+    def references(self) -> Iterator[Json]:
+        """The audit record's `policies_referenced`."""
+        name = str(self.resource) if self.denials or self.resolution.evaluations else ""
+        for denial in self.denials:
+            yield _reference(name, denial, denial.applies, None, None)
+        for evaluation in self.resolution.evaluations:
+            yield _reference(
+                name, evaluation.restriction, evaluation.applied, evaluation.column_id, evaluation.column_name
+            )
+
+
+def _reference(
+    name: str, policy: Restriction | Denial, applies: bool, column_id: int | None, column_name: str | None
+) -> Json:
+    reference = {
+        "objectName": name,
+        "columnId": column_id,
+        "columnName": column_name,
+        "policyKind": policy.kind,
+        "policyName": policy.name,
+        "applied": applies and not policy.shadow,
+    }
+    return reference | {"mode": "shadow", "wouldApply": applies} if policy.shadow else reference

@@ -1,0 +1,117 @@
+"""Takes a catalog request through route, identify and admit to its handler."""
+
+from collections.abc import Awaitable, Callable
+
+from aiohttp import web
+
+from iceveil.api import BadRequest, Json, Refusal, parse_name
+from iceveil.catalog.tables import DELEGATION
+from iceveil.gate.gate import Gate
+from iceveil.rest import catalog_config, listing, shapes, signing, tables, writes
+from iceveil.rest.bodies import read_json
+from iceveil.rest.call import Call
+from iceveil.rest.logins import TokenEndpoint, bearer_credential, oauth_error_response
+from iceveil.rest.planning import Planner
+from iceveil.rest.responses import error_response, json_response
+from iceveil.rest.routes import Access, Operation, parse_route
+from iceveil.telemetry.audit import Entry
+
+Handler = Callable[[Call], Awaitable[web.Response]]
+
+_FORWARDED_HEADERS = (DELEGATION, "User-Agent", "X-Client-Version", "traceparent", "tracestate")
+
+
+def _handlers(planner: Planner) -> dict[Operation, Handler]:
+    return {
+        Operation.GetConfig: catalog_config.get_config,
+        Operation.ListNamespaces: listing.list_namespaces,
+        Operation.LoadNamespaceMetadata: listing.load_namespace,
+        Operation.NamespaceExists: listing.exists,
+        Operation.ListFunctions: listing.list_functions,
+        Operation.LoadFunction: listing.load_function,
+        Operation.ListTables: listing.list_tables,
+        Operation.TableExists: listing.exists,
+        Operation.ListViews: listing.list_views,
+        Operation.LoadView: listing.load_view,
+        Operation.ViewExists: listing.exists,
+        Operation.LoadTable: tables.load_table,
+        Operation.LoadCredentials: tables.load_credentials,
+        Operation.ReportMetrics: tables.report_metrics,
+        Operation.SignRequest: signing.sign_request,
+        Operation.PlanTableScan: planner.plan,
+        Operation.FetchPlanningResult: planner.poll,
+        Operation.CancelPlanning: planner.cancel,
+        Operation.FetchScanTasks: planner.tasks,
+        Operation.CreateNamespace: writes.create_namespace,
+        Operation.DropNamespace: writes.drop_namespace,
+        Operation.UpdateProperties: writes.update_properties,
+        Operation.CreateTable: writes.create_table,
+        Operation.RegisterTable: writes.register_table,
+        Operation.UpdateTable: writes.update_table,
+        Operation.DropTable: writes.drop,
+        Operation.UnregisterTable: writes.unregister_table,
+        Operation.RenameTable: writes.rename_table,
+        Operation.CommitTransaction: writes.commit_transaction,
+        Operation.CreateView: writes.create_view,
+        Operation.RegisterView: writes.register_view,
+        Operation.ReplaceView: writes.replace_view,
+        Operation.DropView: writes.drop,
+        Operation.RenameView: writes.rename_view,
+    }
+
+
+class CatalogApi:
+    def __init__(self, gate: Gate) -> None:
+        self._gate = gate
+        self._handlers = _handlers(Planner())
+        self._tokens = TokenEndpoint(gate)
+
+    async def handle(self, request: web.BaseRequest, path: str, entry: Entry) -> web.Response:
+        try:
+            route = parse_route(request.method, path)
+        except Refusal:
+            entry.outcome = "denied"
+            raise
+        operation = route.operation
+        entry.operation = operation.name
+        if operation.access is Access.LOGIN:
+            return await self._tokens.handle(request, entry)
+
+        entrance = self._gate.entrance
+        session = await entrance.identities.identify(bearer_credential(request))
+        entry.principal = session.principal
+        headers = _forwarded(request)
+        entry.properties["access_delegation_mode"] = headers.get(DELEGATION)
+        if operation.access is Access.ACTION:
+            body = await read_json(request, self._gate.settings.limits, shapes.PluginAction)
+            caller = await entrance.admit(entry, session, body.get("warehouse"), headers)
+            return await _act(Call(request, route, caller, self._gate), body)
+        place = request.query.get("warehouse") if operation.access is Access.CONFIG else route.prefix
+        caller = await entrance.admit(entry, session, place, headers)
+        return await self._handlers[operation](Call(request, route, caller, self._gate))
+
+    def refuse(self, refusal: Refusal, entry: Entry) -> web.Response:
+        if entry.operation == Operation.GetToken.name:
+            return oauth_error_response(refusal, entry.query_id)
+        # Java repeats any request that is told to retry, a commit included.
+        return error_response(refusal, entry.query_id, may_retry=not entry.has_intent)
+
+
+def _forwarded(request: web.BaseRequest) -> dict[str, str]:
+    sent = request.headers
+    return {
+        name: value
+        for name in _FORWARDED_HEADERS
+        if (value := sent.get(name)) and value.isascii() and value.isprintable()
+    }
+
+
+async def _act(call: Call, body: Json) -> web.Response:
+    try:
+        resource = call.named(parse_name(body["table"]), "table") if body.get("table") else None
+    except ValueError as error:
+        raise BadRequest(str(error)) from None
+    if resource and len(resource.name) < 2:
+        raise BadRequest(f"{resource} is not the full name of a table, such as sales.orders")
+    plugin, action = call.route.parameters["plugin"], call.route.parameters["action"]
+    return json_response(await call.gate.actions.act(call.caller, plugin, action, body, resource))

@@ -1,0 +1,98 @@
+"""Reads a request's body within the limits, refusing JSON that two parsers could read differently."""
+
+import asyncio
+import json
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+from pydantic import BaseModel, ValidationError
+
+from iceveil.api import BadRequest, Refusal
+from iceveil.config.settings import Limits
+
+_PARSE_ON_THE_LOOP = 1 << 15
+
+
+class TooLarge(BadRequest):
+    status = 413
+
+
+class TooSlow(Refusal):
+    status = 408
+    error_type = "RequestTimeoutException"
+
+
+async def read_body(request: web.BaseRequest, limits: Limits) -> bytes:
+    """Decompressed, if it came compressed."""
+    too_large = TooLarge(f"The request's body is larger than limits.body_size, {limits.body_size} bytes")
+    if (request.content_length or 0) > limits.body_size:
+        raise too_large
+    if request.headers.get("Expect", "").lower() == "100-continue":
+        await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        request.writer.output_size = 0
+    body = bytearray()
+    try:
+        async with asyncio.timeout(limits.client_timeout):
+            while chunk := await request.content.read(1 << 16):
+                body += chunk
+                if len(body) > limits.body_size:
+                    raise too_large
+    except TimeoutError:
+        raise TooSlow("The request's body did not arrive within limits.client_timeout") from None
+    except (web.RequestPayloadError, HttpProcessingError, ConnectionError):
+        raise BadRequest("The request's body is cut short, or is not in the encoding that it declares") from None
+    return bytes(body)
+
+
+async def read_json(request: web.BaseRequest, limits: Limits, shape: type[BaseModel] | None = None) -> dict[str, Any]:
+    """The JSON as sent, once it is known to have this shape. No body is an empty object."""
+    raw = await read_body(request, limits)
+    if len(raw) > _PARSE_ON_THE_LOOP:
+        return await asyncio.to_thread(parse_json, raw, limits.json_depth, shape)
+    return parse_json(raw, limits.json_depth, shape)
+
+
+def parse_json(raw: bytes, max_depth: int, shape: type[BaseModel] | None = None) -> dict[str, Any]:
+    too_deep = BadRequest(f"The request's JSON is nested deeper than limits.json_depth, {max_depth}")
+    try:
+        value = json.loads(raw.decode() or "{}", object_pairs_hook=_without_duplicates)
+        if b"\\ud" in raw or b"\\uD" in raw:
+            json.dumps(value, ensure_ascii=False).encode()  # Raises on half of a surrogate pair.
+    except RecursionError:
+        raise too_deep from None
+    except ValueError:
+        raise BadRequest("The request's body is not valid JSON in UTF-8") from None
+    if not isinstance(value, dict):
+        raise BadRequest("The request's body must be a JSON object")
+    if _depth(value) > max_depth:
+        raise too_deep
+    if shape:
+        _check_shape(value, shape)
+    return value
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    value = dict(pairs)
+    if len(value) != len(pairs):
+        raise BadRequest("The request's JSON has the same key twice in one object")
+    return value
+
+
+def _depth(value: dict[str, Any]) -> int:
+    level: list[Any] = [value]
+    depth = 0
+    while level:
+        depth += 1
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    return depth
+
+
+def _check_shape(value: dict[str, Any], shape: type[BaseModel]) -> None:
+    try:
+        shape.model_validate(value)
+    except ValidationError as invalid:
+        error = invalid.errors()[0]
+        where = ".".join(map(str, error["loc"]))[:200] or "the body"
+        raise BadRequest(f"Malformed request: {where}: {error['msg'].removeprefix('Value error, ')}") from None

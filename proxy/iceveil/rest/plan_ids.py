@@ -1,0 +1,49 @@
+"""Plan ids and task tokens, each tied to its caller, its table and the policy that it was planned under."""
+
+from typing import Any
+
+from iceveil.api import Json, Refusal
+from iceveil.catalog.errors import NotFound
+from iceveil.gate.permits import Governed, Passage
+from iceveil.rest.call import Call
+
+Permit = Governed | Passage
+
+
+async def issue_plan(call: Call, permit: Permit, plan: Json) -> str:
+    return await _issue("plan", call, permit, plan)
+
+
+async def issue_task(call: Call, permit: Permit, task: Json) -> str:
+    return await _issue("plan task", call, permit, task)
+
+
+async def open_plan(call: Call, permit: Permit, plan_id: str) -> dict[str, Any]:
+    return await _open("plan", "NoSuchPlanIdException", call, permit, plan_id)
+
+
+async def open_task(call: Call, permit: Permit, token: str) -> dict[str, Any]:
+    return await _open("plan task", "NoSuchPlanTaskException", call, permit, token)
+
+
+def _binding(permit: Permit) -> list[str]:
+    return permit.binding if isinstance(permit, Governed) else [permit.table.uuid]
+
+
+async def _issue(purpose: str, call: Call, permit: Permit, value: Json) -> str:
+    # The record names a plan by the request that began it: the id itself is long, and holds the filter.
+    began = call.caller.entry.properties.setdefault("plan_id", call.caller.entry.query_id)
+    return await call.gate.stash.put(
+        purpose, call.caller, permit.resource, {**value, "binding": _binding(permit), "began": began}
+    )
+
+
+async def _open(purpose: str, error_type: str, call: Call, permit: Permit, reference: str) -> dict[str, Any]:
+    value = await call.gate.stash.get(purpose, call.caller, permit.resource, reference)
+    if value is None:
+        raise NotFound(f"There is no such {purpose} of yours for this table, or it has expired", error_type)
+    call.caller.entry.properties["plan_id"] = value["began"]
+    if value["binding"] != _binding(permit):
+        names = ", ".join(permit.verdict.resolution.applied) or "none"
+        raise Refusal(f"The policies on {permit.resource} have changed since this plan (now: {names}); plan again")
+    return value

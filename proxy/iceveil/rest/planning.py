@@ -1,0 +1,169 @@
+"""Server-side scan planning: of a governed copy, or of the source files for an exempt caller."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import orjson
+from aiohttp import web
+
+from iceveil.api import Json, Refusal
+from iceveil.copies import Scan, parse_scan, selected_fields, source_filter
+from iceveil.gate.permits import Governed, Passage
+from iceveil.rest import relayed_plans, shapes
+from iceveil.rest.call import Call
+from iceveil.rest.plan_ids import Permit, issue_plan, issue_task, open_plan, open_task
+from iceveil.rest.responses import json_response, no_content
+from iceveil.rest.routes import Operation
+from iceveil.rest.vended import as_credentials, governed_access
+from iceveil.source import Source, list_appended, list_files, resolve_snapshot, rest_scan_tasks
+
+_ROW_ADDRESSES = frozenset({"_file", "_pos", "_row_id", "_last_updated_sequence_number"})
+_POLL_HOLD_SECONDS = 45
+_PAGE_FILES = 5000
+_PAGE_FILTER_BYTES = 4 << 20
+
+
+class Planner:
+    """A plan id holds its request, so a poll that lands on another replica simply plans again."""
+
+    def __init__(self) -> None:
+        self._running: dict[str, asyncio.Task[list[Json]]] = {}
+
+    async def plan(self, call: Call) -> web.Response:
+        body = await call.body()
+        permit = await call.gate.read.table(call.caller, call.target, needs_keys=True)
+        if isinstance(permit, Passage) and call.caller.warehouse.offers(Operation.PlanTableScan.endpoint):
+            return await relayed_plans.plan(call, permit, body)
+        scan = _accept_scan(call, permit, body)
+        plan_id = await issue_plan(call, permit, {"request": body, "head": _head(permit)})
+        wait = call.gate.settings.limits.plan_wait if _can_poll(call.request) else None
+        return await self._answer(call, permit, plan_id, scan, wait)
+
+    async def poll(self, call: Call) -> web.Response:
+        permit, plan_id, plan = await _reopen(call)
+        if isinstance(permit, Passage) and "upstream" in plan:
+            return await relayed_plans.poll(call, permit, plan_id, plan)
+        if await call.gate.stash.is_flagged(plan_id):
+            call.caller.entry.properties["plan_status"] = "CANCELLED"
+            return json_response({"status": "cancelled"})
+        scan = _accept_scan(call, permit, plan["request"])
+        if plan["head"] != _head(permit) and scan.snapshot_id is None and scan.end_snapshot_id is None:
+            scan = replace(scan, snapshot_id=plan["head"])
+        # Held open, because Java gives up after ten polls.
+        return await self._answer(call, permit, plan_id, scan, _POLL_HOLD_SECONDS)
+
+    async def cancel(self, call: Call) -> web.Response:
+        """Ends no file and no key: Spark cancels every plan before its executors read."""
+        permit, plan_id, plan = await _reopen(call)
+        call.caller.entry.properties["plan_status"] = "CANCELLED"
+        if isinstance(permit, Passage) and "upstream" in plan:
+            return await relayed_plans.cancel(permit, plan)
+        await call.gate.stash.flag(plan_id)
+        if running := self._running.get(plan_id):
+            running.cancel()
+        return no_content()
+
+    async def tasks(self, call: Call) -> web.Response:
+        body = await call.body(shapes.FetchTasks)
+        permit = await call.gate.read.table(call.caller, call.target, needs_keys=True)
+        task = await open_task(call, permit, body["plan-task"])
+        if isinstance(permit, Passage) and "upstream" in task:
+            return await relayed_plans.tasks(call, permit, task)
+        return json_response(_with_residual(task["page"], task["filter"]))
+
+    async def _answer(self, call: Call, permit: Permit, plan_id: str, scan: Scan, wait: float | None) -> web.Response:
+        running = self._running.get(plan_id)
+        if running is None:
+            running = self._running[plan_id] = asyncio.create_task(_pages(permit, scan))
+            running.add_done_callback(partial(self._forget, plan_id))
+        await asyncio.wait([running], timeout=wait)
+        status = "submitted" if not running.done() else "cancelled" if running.cancelled() else "completed"
+        properties = call.caller.entry.properties
+        properties["plan_status"] = "FAILED"
+        result = await _completed(call, permit, running.result(), scan) if status == "completed" else {}
+        properties["plan_status"] = status.upper()
+        # Java rejects a plan id beside any other status.
+        return json_response({"status": status, **({} if status == "cancelled" else {"plan-id": plan_id}), **result})
+
+    def _forget(self, plan_id: str, task: asyncio.Task[list[Json]]) -> None:
+        del self._running[plan_id]
+        if not task.cancelled():
+            task.exception()  # With nobody waiting, the next poll meets the same failure.
+
+
+async def _reopen(call: Call) -> tuple[Permit, str, dict[str, Any]]:
+    permit = await call.gate.read.table(call.caller, call.target, needs_keys=True)
+    plan_id = call.route.parameters["plan_id"]
+    return permit, plan_id, await open_plan(call, permit, plan_id)
+
+
+def _head(permit: Permit) -> int | None:
+    head = resolve_snapshot(permit.table, None)
+    return head["snapshot-id"] if head else None
+
+
+def _can_poll(request: web.BaseRequest) -> bool:
+    """PyIceberg cannot, and holding the request open works for any client that is not known."""
+    is_java = request.headers.get("X-Client-Version", "").startswith("Apache Iceberg")
+    return is_java or "duckdb" in request.headers.get("User-Agent", "").lower()
+
+
+def _accept_scan(call: Call, permit: Permit, body: Json) -> Scan:
+    scan = parse_scan(body, call.gate.settings.limits)
+    entry = call.caller.entry
+    entry.properties |= {
+        "case_sensitive": scan.case_sensitive,
+        "use_snapshot_schema": scan.use_snapshot_schema,
+        "snapshot_id": scan.snapshot_id or scan.end_snapshot_id or _head(permit),
+    }
+    own_columns = {field["name"].lower() for schema in permit.table.schemas for field in schema["fields"]}
+    if isinstance(permit, Governed) and (
+        addresses := {name.lower() for name in scan.select or ()} & _ROW_ADDRESSES - own_columns
+    ):
+        why = f"A scan of {' and '.join(sorted(addresses))} is how MERGE, UPDATE and DELETE begin"
+        raise Refusal(f"{permit.refusal_to_write().message}. {why}")
+    wanted = scan.select and tuple(name for name in scan.select if name.lower() not in _ROW_ADDRESSES - own_columns)
+    fields = selected_fields(permit.table, permit.verdict.resolution.redaction, replace(scan, select=wanted))
+    entry.accessed[-1]["columns"] = [{"columnId": number, "columnName": name} for number, name in fields]
+    return scan
+
+
+async def _pages(permit: Permit, scan: Scan) -> list[Json]:
+    """Each task repeats the filter, so a long filter makes short pages."""
+    size = max(1, min(_PAGE_FILES, _PAGE_FILTER_BYTES // len(json.dumps(scan.filter))))
+    if isinstance(permit, Passage):
+        return await asyncio.to_thread(_source_pages, permit.source(), scan, size)
+    files = await permit.plan(scan)
+    return [{"file-scan-tasks": [{"data-file": file} for file in page]} for page in _split(files, size)]
+
+
+def _source_pages(source: Source, scan: Scan, size: int) -> list[Json]:
+    schema, may_match = source_filter(source.table, scan)
+    if scan.start_snapshot_id is not None and scan.end_snapshot_id is not None:
+        files = list_appended(source, scan.start_snapshot_id, scan.end_snapshot_id, schema, may_match)
+    else:
+        files = list_files(source, scan.snapshot_id, schema, may_match)
+    return [rest_scan_tasks(source, page) for page in _split(files, size)]
+
+
+def _split(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
+    return [items[start : start + size] for start in range(0, len(items) or 1, size)]
+
+
+async def _completed(call: Call, permit: Permit, pages: list[Json], scan: Scan) -> Json:
+    result = _with_residual(pages[0], scan.filter)
+    if pages[1:]:
+        result["plan-tasks"] = [await issue_task(call, permit, {"page": p, "filter": scan.filter}) for p in pages[1:]]
+    if isinstance(permit, Governed):
+        result["storage-credentials"] = as_credentials(permit, await governed_access(call, permit, for_plan=True))
+    return result
+
+
+def _with_residual(page: Json, scan_filter: Any) -> dict[str, Any]:
+    """Without the caller's own filter as the residual, clients take every row of a file to match."""
+    residual = orjson.Fragment(json.dumps(scan_filter))
+    return {**page, "file-scan-tasks": [{**task, "residual-filter": residual} for task in page["file-scan-tasks"]]}

@@ -1,0 +1,45 @@
+"""Builds HTTP responses, with errors in Iceberg's shape."""
+
+import orjson
+from aiohttp import web
+
+from iceveil.api import Json, Refusal
+from iceveil.catalog.errors import CatalogRefusal, NotFound
+from iceveil.catalog.reply import Reply
+
+_JSON = {"Content-Type": "application/json", "Cache-Control": "private, no-store"}
+
+
+def raw_response(body: bytes, status: int = 200) -> web.Response:
+    return web.Response(body=body, status=status, headers=_JSON)
+
+
+def json_response(body: Json, status: int = 200) -> web.Response:
+    return raw_response(orjson.dumps(body, default=dict), status)
+
+
+def no_content() -> web.Response:
+    return web.Response(status=204)
+
+
+def relayed(reply: Reply) -> web.Response:
+    """The catalog's answer. One that failed is raised, so that it is audited and shaped like any refusal."""
+    if not reply.ok:
+        raise reply.refusal()
+    return raw_response(reply.body, reply.status) if reply.body else web.Response(status=reply.status)
+
+
+def explained(refusal: Refusal, query_id: str) -> str:
+    return f"{refusal.message} (query_id {query_id})"
+
+
+def error_response(refusal: Refusal, query_id: str, *, may_retry: bool) -> web.Response:
+    # Engines print only the message, so it holds the id too, unless they parse it.
+    message = refusal.message if isinstance(refusal, NotFound | CatalogRefusal) else explained(refusal, query_id)
+    error = {"message": message, "type": refusal.error_type, "code": refusal.status, "query_id": query_id}
+    response = json_response({"error": error}, refusal.status)
+    if refusal.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if refusal.status in (429, 503) and may_retry:
+        response.headers["Retry-After"] = "2"
+    return response

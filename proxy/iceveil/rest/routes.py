@@ -1,0 +1,115 @@
+"""Every route that iceveil answers, and the one place where a path is parsed. Any other route is refused."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import lru_cache
+from urllib.parse import unquote, unquote_plus
+
+from iceveil.api import BadRequest, Name
+from iceveil.catalog.errors import NotFound
+
+
+class Access(Enum):
+    """What a route does, and so which gate it passes."""
+
+    LOGIN = auto()
+    CONFIG = auto()
+    NAMES = auto()
+    ROWS = auto()
+    WRITE = auto()
+    ACTION = auto()
+
+
+_P = "/v1/{prefix}"
+_N = _P + "/namespaces/{namespace}"
+_T = _N + "/tables/{table}"
+_V = _N + "/views/{view}"
+
+
+class Operation(Enum):
+    """Named by the specification's operation id, capitalised."""
+
+    GetConfig = "GET", "/v1/config", Access.CONFIG
+    GetToken = "POST", "/v1/oauth/tokens", Access.LOGIN
+    ListNamespaces = "GET", _P + "/namespaces", Access.NAMES
+    CreateNamespace = "POST", _P + "/namespaces", Access.WRITE
+    LoadNamespaceMetadata = "GET", _N, Access.NAMES
+    NamespaceExists = "HEAD", _N, Access.NAMES
+    DropNamespace = "DELETE", _N, Access.WRITE
+    UpdateProperties = "POST", _N + "/properties", Access.WRITE
+    ListFunctions = "GET", _N + "/functions", Access.NAMES
+    LoadFunction = "GET", _N + "/functions/{function}", Access.NAMES
+    ListTables = "GET", _N + "/tables", Access.NAMES
+    CreateTable = "POST", _N + "/tables", Access.WRITE
+    RegisterTable = "POST", _N + "/register", Access.WRITE
+    LoadTable = "GET", _T, Access.ROWS
+    TableExists = "HEAD", _T, Access.NAMES
+    UpdateTable = "POST", _T, Access.WRITE
+    DropTable = "DELETE", _T, Access.WRITE
+    UnregisterTable = "POST", _T + "/unregister", Access.WRITE
+    LoadCredentials = "GET", _T + "/credentials", Access.ROWS
+    SignRequest = "POST", _T + "/sign", Access.ROWS
+    ReportMetrics = "POST", _T + "/metrics", Access.NAMES
+    PlanTableScan = "POST", _T + "/plan", Access.ROWS
+    FetchPlanningResult = "GET", _T + "/plan/{plan-id}", Access.ROWS
+    CancelPlanning = "DELETE", _T + "/plan/{plan-id}", Access.ROWS
+    FetchScanTasks = "POST", _T + "/tasks", Access.ROWS
+    RenameTable = "POST", _P + "/tables/rename", Access.WRITE
+    CommitTransaction = "POST", _P + "/transactions/commit", Access.WRITE
+    ListViews = "GET", _N + "/views", Access.NAMES
+    CreateView = "POST", _N + "/views", Access.WRITE
+    RegisterView = "POST", _N + "/register-view", Access.WRITE
+    LoadView = "GET", _V, Access.NAMES
+    ViewExists = "HEAD", _V, Access.NAMES
+    ReplaceView = "POST", _V, Access.WRITE
+    DropView = "DELETE", _V, Access.WRITE
+    RenameView = "POST", _P + "/views/rename", Access.WRITE
+    PluginAction = "POST", "/iceveil/v1/{plugin}/{action}", Access.ACTION
+
+    def __init__(self, method: str, template: str, access: Access) -> None:
+        self.method, self.template, self.access = method, template, access
+        self.endpoint = f"{method} {template}"
+
+
+@dataclass(frozen=True, slots=True)
+class Route:
+    operation: Operation
+    prefix: Name
+    parameters: Mapping[str, str]
+    """Decoded, once."""
+
+
+_MAX_PREFIX_SEGMENTS = 8
+
+
+def _regex(template: str) -> re.Pattern[str]:
+    body = re.sub(r"\{(?!prefix)([a-z-]+)\}", lambda name: f"(?P<{name[1].replace('-', '_')}>[^/]+)", template)
+    return re.compile(body.replace("/{prefix}", f"(?P<prefix>(?:/[^/]+){{0,{_MAX_PREFIX_SEGMENTS}}}?)"))
+
+
+_REGEXES = [(operation, _regex(operation.template)) for operation in Operation]
+_AMBIGUOUS = re.compile(r"[^\x21-\x7e]|[;#\\]|%(?![0-9a-fA-F]{2})")
+
+
+@lru_cache(maxsize=4096)
+def parse_route(method: str, raw_path: str) -> Route:
+    """`raw_path` is as sent, without its query."""
+    if _AMBIGUOUS.search(raw_path):
+        raise BadRequest("The path holds a character that must be percent-encoded")
+    matches = [
+        (operation, match.groupdict())
+        for operation, regex in _REGEXES
+        if operation.method == method and (match := regex.fullmatch(raw_path))
+    ]
+    if not matches:
+        raise NotFound(f"{method} {raw_path[:200]} is not a route of the Iceberg REST API, so iceveil refuses it")
+    # A table may be called `namespaces`. The shortest prefix is the reading that keeps the most of the path.
+    operation, groups = min(matches, key=lambda found: len(found[1].get("prefix", "")))
+    try:
+        prefix = tuple(unquote(part, errors="strict") for part in groups.pop("prefix", "").split("/")[1:])
+        # Java writes a space as `+`, and every client writes a plus as %2B.
+        return Route(operation, prefix, {name: unquote_plus(raw, errors="strict") for name, raw in groups.items()})
+    except UnicodeDecodeError:
+        raise BadRequest("The path is not UTF-8") from None

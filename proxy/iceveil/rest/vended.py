@@ -1,0 +1,88 @@
+"""The storage access in a reply: the catalog's, steered through the proxy, or iceveil's own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from iceveil.api import Json
+from iceveil.catalog.vending import SIGNER_ENDPOINT_KEYS, signs_remotely
+from iceveil.gate.permits import Governed
+from iceveil.gate.storage_keys import mint_key
+from iceveil.rest.call import Call
+
+REFRESH_SUFFIX = "refresh-credentials-endpoint"
+
+_REGION = "us-east-1"
+_BUILD_WAIT_SECONDS = 1800
+# These would replace the caller's login with one of the catalog's, or lead past the proxy.
+_LOGIN_KEYS = frozenset({"token", "credential", "uri", "oauth2-server-uri"})
+_LOGIN_PREFIXES = ("urn:ietf:params:oauth:token-type:", "header.", "rest.auth.", "rest.sigv4", "nessie.")
+_SIGNER_URI_KEYS = ("signer.uri", "s3.signer.uri")
+_SIGNING_KEYS = ("s3.remote-signing-enabled", "s3.signer")
+
+
+def through_proxy(
+    result: Json, base_url: str, path: str, catalog_config: Mapping[str, str], sign_query: str = ""
+) -> Json:
+    """The catalog's reply for the table at `path`, or that very object if nothing in it leads around the proxy."""
+    changed: dict[str, Any] = {}
+    # /v1/config no longer says so, since restricted callers read it too.
+    signing = {key: catalog_config[key] for key in _SIGNING_KEYS if key in catalog_config}
+    config = _steered(signing | (result.get("config") or {}), base_url, path)
+    if signs_remotely(config) or any(key in config for key in SIGNER_ENDPOINT_KEYS):
+        config |= dict.fromkeys(_SIGNER_URI_KEYS, base_url) | dict.fromkeys(
+            SIGNER_ENDPOINT_KEYS, f"{path}/sign{sign_query}"
+        )
+    if config != (result.get("config") or {}):
+        changed["config"] = config
+    vended = result.get("storage-credentials") or []
+    credentials = [{**entry, "config": _steered(entry.get("config") or {}, base_url, path)} for entry in vended]
+    if credentials != vended:
+        changed["storage-credentials"] = credentials
+    return {**result, **changed} if changed else result
+
+
+def _steered(config: Mapping[str, str], base_url: str, path: str) -> dict[str, str]:
+    return {
+        key: f"{base_url}/{path}/credentials" if key.endswith(REFRESH_SUFFIX) and "://" in str(value) else value
+        for key, value in config.items()
+        if key not in _LOGIN_KEYS and key not in _SIGNER_URI_KEYS and not key.startswith(_LOGIN_PREFIXES)
+    }
+
+
+def without_access(result: Json) -> Json:
+    """The reply with no means of reaching storage."""
+    return {key: result[key] for key in ("metadata-location", "metadata") if key in result} | {"config": {}}
+
+
+async def governed_access(call: Call, permit: Governed, *, for_plan: bool = False) -> dict[str, str]:
+    """FileIO settings that read the governed copy, and override whatever the client has of its own."""
+    settings = call.gate.settings
+    common = {
+        "s3.remote-signing-enabled": "false",
+        "client.refresh-credentials-enabled": "true",
+        f"client.{REFRESH_SUFFIX}": call.url_of(permit.resource, "credentials"),
+    }
+    if for_plan and (direct := await permit.direct_credentials()):
+        call.caller.entry.properties["storage_key_id"] = direct["s3.access-key-id"]
+        return common | direct
+    key = mint_key(call.gate.sealer, permit, settings.store.key_ttl)
+    return common | {
+        "s3.access-key-id": key.id,
+        "s3.secret-access-key": key.secret,
+        "s3.session-token": key.token,
+        "s3.session-token-expires-at-ms": str(int(key.expires_at * 1000)),
+        # ClickHouse needs the slash.
+        "s3.endpoint": f"{settings.base_url}/",
+        "s3.region": _REGION,
+        "client.region": _REGION,
+        "s3.path-style-access": "true",
+        "s3.force-virtual-addressing": "false",
+        # The first read of a manifest list waits for its snapshot to be built.
+        "s3.request-timeout": str(_BUILD_WAIT_SECONDS),
+        "http-client.apache.socket-timeout-ms": str(_BUILD_WAIT_SECONDS * 1000),
+        "http-client.urlconnection.socket-timeout-ms": str(_BUILD_WAIT_SECONDS * 1000),
+    }
+
+
+def as_credentials(permit: Governed, access: Mapping[str, str]) -> list[Json]:
+    return [{"prefix": permit.location, "config": access}]

@@ -1,0 +1,149 @@
+"""Reloads the policies on SIGHUP and when their files change: whole, or not at all."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from iceveil.api import ConfigError, Rule
+from iceveil.config.load import Config, load_config
+from iceveil.gate.policies import Policies
+from iceveil.server.plugins import close_plugins
+from iceveil.server.runtime import Runtime
+from iceveil.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+_RELOADS = metrics.counter("reloads_total", "Attempts to reload the policies.", ["result"])
+_IS_STALE = metrics.gauge("policy_stale", "1 while the files on disk are not the policies in force.")
+_REVISION = metrics.gauge("policy_revision_info", "1 for the policy revision in force.", ["revision"])
+
+_POLL_SECONDS = 0.25
+
+
+class Stamp(NamedTuple):
+    identity: tuple[str, int]
+    """Changes when the file is replaced by a rename or a symlink swap."""
+    content: tuple[int, int]
+
+
+def lost_rules(before: Iterable[Rule], after: Iterable[Rule]) -> list[str]:
+    """The policies that are gone or weaker in a way that a file cut short could explain."""
+
+    def place(rule: Rule) -> tuple[object, ...]:
+        return (rule.kind, rule.name, rule.table, rule.subject)
+
+    def sql(rule: Rule) -> str:
+        return ((rule.restriction and rule.restriction.expression) or "").strip()
+
+    def keeps(new: Rule, old: Rule) -> bool:
+        is_cut_short = sql(new) != sql(old) and sql(old).startswith(sql(new))
+        is_narrower = (
+            new.shadow or not new.except_roles <= old.except_roles or new.warehouse not in (None, old.warehouse)
+        )
+        return not (is_cut_short or is_narrower)
+
+    kept: dict[tuple[object, ...], list[Rule]] = {}
+    for rule in after:
+        kept.setdefault(place(rule), []).append(rule)
+    return sorted(
+        {old.name for old in before if not old.shadow and not any(keeps(new, old) for new in kept.get(place(old), ()))}
+    )
+
+
+class Reloader:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime, self._entrance = runtime, runtime.gate.entrance
+        self._config = runtime.config
+        self._requested = asyncio.Event()
+        self._retiring: set[asyncio.Task[None]] = set()
+        self._seen = self._in_force = self._stamps()
+        _REVISION.labels(self._entrance.policies.revision).set(1)
+        for result in ("applied", "failed", "held"):
+            _RELOADS.labels(result)
+
+    def request(self) -> None:
+        self._requested.set()
+
+    async def watch(self) -> None:
+        previous = self._seen
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._requested.wait(), _POLL_SECONDS)
+            is_requested = self._requested.is_set()
+            self._requested.clear()
+            stamps = await asyncio.to_thread(self._stamps)
+            # Only once it has stood still for a poll: a writer may be in the middle of it.
+            if is_requested or self._seen != stamps == previous:
+                is_whole = is_requested or all(self._was_replaced(path, stamp) for path, stamp in stamps.items())
+                self._seen = stamps
+                result = await self._reload(is_whole=is_whole)
+                _RELOADS.labels(result).inc()
+                _IS_STALE.set(result != "applied")
+            previous = stamps
+
+    def _was_replaced(self, path: Path, stamp: Stamp | None) -> bool:
+        """True of an unchanged file too, unless an earlier change to it is still held back."""
+        before = self._seen.get(path)
+        if before is None or stamp is None:
+            return False
+        return before.identity != stamp.identity or stamp == self._in_force.get(path)
+
+    def _stamps(self) -> dict[Path, Stamp | None]:
+        files = (file for inventory in self._entrance.policies.inventories.values() for file in inventory.files)
+        return {path: _stamp(path) for path in (self._config.path, *files)}
+
+    async def _reload(self, *, is_whole: bool) -> str:
+        try:
+            config = await asyncio.to_thread(load_config, self._config.path)
+            policies = Policies(config, await self._runtime.upstream.start(config.specs("policy")))
+        except ConfigError as error:
+            log.error("The policies were not reloaded, and the last good ones stay in force: %s", error)
+            return "failed"
+        except Exception:
+            log.exception("The policies were not reloaded, and the last good ones stay in force")
+            return "failed"
+        if not is_whole and (lost := _lost(self._entrance.policies, policies)):
+            log.warning(
+                "A file written in place drops %s, and may be cut short. Send SIGHUP to apply it", ", ".join(lost)
+            )
+            await close_plugins(policies.plugins)
+            return "held"
+        self._apply(config, policies)
+        return "applied"
+
+    def _apply(self, config: Config, policies: Policies) -> None:
+        old, self._entrance.policies = self._entrance.policies, policies
+        _REVISION.labels(old.revision).set(0)
+        _REVISION.labels(policies.revision).set(1)
+        log.info("Policy revision %s is in force", policies.revision)
+        reloadable = {"policy", "listings", "delegation"}
+        if config.settings.model_dump(exclude=reloadable) != self._config.settings.model_dump(exclude=reloadable):
+            log.warning("Settings other than policy, listings and delegation take effect at the next restart")
+        self._in_force = self._seen
+        task = asyncio.create_task(self._retire(old))
+        self._retiring.add(task)
+        task.add_done_callback(self._retiring.discard)
+
+    async def _retire(self, policies: Policies) -> None:
+        """Requests that began under them may still be calling them."""
+        await asyncio.sleep(self._config.settings.upstream.timeout)
+        await close_plugins(policies.plugins)
+
+
+def _stamp(path: Path) -> Stamp | None:
+    try:
+        status = path.stat()
+        return Stamp((str(path.resolve()), status.st_ino), (status.st_mtime_ns, status.st_size))
+    except OSError:
+        return None
+
+
+def _lost(before: Policies, after: Policies) -> list[str]:
+    def rules(policies: Policies) -> list[Rule]:
+        return [rule for inventory in policies.inventories.values() for rule in inventory.rules]
+
+    plugins = {running.name for running in before.plugins} - {running.name for running in after.plugins}
+    return [*sorted(plugins), *lost_rules(rules(before), rules(after))]

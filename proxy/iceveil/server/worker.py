@@ -1,0 +1,137 @@
+"""One serving process: both ports, the reloader, and an orderly end."""
+
+import asyncio
+import logging
+import signal
+import socket
+import ssl
+import time
+from dataclasses import dataclass
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from iceveil.api import ConfigError, Problem, Refusal
+from iceveil.config.load import Config
+from iceveil.server.front import Front
+from iceveil.server.reload import Reloader
+from iceveil.server.runtime import Runtime, open_runtime
+from iceveil.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+_QUIET_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Sockets:
+    data: socket.socket
+    admin: socket.socket
+
+
+def open_sockets(config: Config) -> Sockets:
+    return Sockets(_listen(config, "listen"), _listen(config, "admin_listen"))
+
+
+def _listen(config: Config, key: str) -> socket.socket:
+    address = getattr(config.settings, key)
+    try:
+        family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        return socket.create_server(tuple(address), family=family, backlog=1024, dualstack_ipv6=address.host == "::")
+    except OSError as error:
+        reason = (error.strerror or "").partition(" (")[0]
+        problem = Problem(str(config.path), key, f"cannot listen on {address}: {reason}", "free it, or choose another")
+        raise ConfigError([problem]) from None
+
+
+def tls_context(config: Config) -> ssl.SSLContext | None:
+    tls = config.settings.tls
+    if tls is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(tls.cert_file, tls.key_file, password="")
+    except OSError:
+        message = "cert_file and key_file must be readable PEM files of one pair, the key without a password"
+        raise ConfigError([Problem(str(config.path), "tls", message)]) from None
+    return context
+
+
+async def serve(config: Config, sockets: Sockets, parent: int | None = None) -> None:
+    """Until SIGTERM or SIGINT, or until `parent`, a supervisor's sentinel, closes."""
+    loop = asyncio.get_running_loop()
+    stop = asyncio.Event()
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(signal_number, stop.set)
+    if parent is not None:
+        loop.add_reader(parent, lambda: (loop.remove_reader(parent), stop.set()))
+    async with open_runtime(config) as runtime:
+        await _open_store(runtime)
+        reloader = Reloader(runtime)
+        loop.add_signal_handler(signal.SIGHUP, reloader.request)
+        watching = asyncio.create_task(reloader.watch())
+        front = Front(runtime.gate, runtime.audit, runtime.copies.bucket)
+        data, admin = _data_runner(config, front), _admin_runner(stop)
+        await data.setup()
+        await admin.setup()
+        site = web.SockSite(data, sockets.data, ssl_context=tls_context(config), backlog=1024)
+        await site.start()
+        await web.SockSite(admin, sockets.admin).start()
+        log.info(
+            "Serving %s under policy revision %s", config.settings.base_url, runtime.gate.entrance.policies.revision
+        )
+        await stop.wait()
+        await _drain(config, front, site)
+        await data.cleanup()
+        watching.cancel()
+        await admin.cleanup()
+
+
+async def _open_store(runtime: Runtime) -> None:
+    try:
+        await runtime.copies.start()
+    except (OSError, Refusal) as error:
+        problem = Problem(str(runtime.config.path), "store.location", f"cannot be used: {error}", "make it writable")
+        raise ConfigError([problem]) from None
+
+
+def _data_runner(config: Config, front: Front) -> web.ServerRunner:
+    limits = config.settings.limits
+    server = web.Server(
+        front,
+        access_log=None,
+        keepalive_timeout=limits.client_timeout,
+        max_line_size=limits.header_size,
+        max_field_size=limits.header_size,
+    )
+    return web.ServerRunner(server, shutdown_timeout=config.settings.shutdown.timeout)
+
+
+def _admin_runner(stop: asyncio.Event) -> web.AppRunner:
+    async def healthz(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readyz(_: web.Request) -> web.Response:
+        return web.Response(status=503, text="stopping\n") if stop.is_set() else web.Response(text="ready\n")
+
+    async def scrape(_: web.Request) -> web.Response:
+        body = await asyncio.to_thread(metrics.scrape)
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_PLAIN_0_0_4})
+
+    app = web.Application()
+    app.add_routes([web.get("/healthz", healthz), web.get("/readyz", readyz), web.get("/metrics", scrape)])
+    return web.AppRunner(app, access_log=None, shutdown_timeout=1)
+
+
+async def _drain(config: Config, front: Front, site: web.SockSite) -> None:
+    """Before aiohttp's own shutdown, which stops reading requests that are still arriving."""
+    shutdown = config.settings.shutdown
+    log.info("Stopping: %d requests are in flight", front.in_flight)
+    front.is_draining = True
+    await asyncio.sleep(shutdown.delay)
+    await site.stop()
+    deadline = time.monotonic() + shutdown.timeout
+    while time.monotonic() < deadline:
+        await asyncio.sleep(_QUIET_SECONDS)
+        if not front.in_flight:
+            return
