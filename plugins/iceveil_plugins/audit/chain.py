@@ -41,8 +41,8 @@ class Head(NamedTuple):
     last_hash: str
     file: str
     size: int
-    rebuilt_at: str | None = None
-    """When a lost head was last worked out from the records."""
+    rebuilt_after: int | None = None
+    """The last record there was when a lost head had to be worked out from the records."""
 
 
 class Segment(NamedTuple):
@@ -71,7 +71,7 @@ class Signer:
 
 def chain_records(records: Sequence[bytes], head: Head, signer: Signer) -> tuple[bytes, Head]:
     """The lines that store these JSON objects after `head`, and the head that follows them."""
-    trail, first_seq, seq, last_hash, file, size, rebuilt_at = head
+    trail, first_seq, seq, last_hash, file, size, rebuilt_after = head
     lines = []
     for record in records:
         seq += 1
@@ -79,7 +79,7 @@ def chain_records(records: Sequence[bytes], head: Head, signer: Signer) -> tuple
         last_hash = signer.sign(signed)
         lines.append(signed + f',"hash":"{last_hash}"}}}}\n'.encode())
     data = b"".join(lines)
-    return data, Head(trail, first_seq, seq, last_hash, file, size + len(data), rebuilt_at)
+    return data, Head(trail, first_seq, seq, last_hash, file, size + len(data), rebuilt_after)
 
 
 def read_link(line: bytes) -> Link | None:

@@ -186,8 +186,7 @@ class Trail:
             return Head(secrets.token_hex(8), 1, 0, NO_HASH, "", 0)
         log.warning("%s is lost or signed with another key; rebuilding it", self._directory / HEAD_FILE)
         _, link = last
-        now = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
-        return Head(link.trail, segments[0].first_seq, link.seq, link.hash, "", 0, rebuilt_at=now)
+        return Head(link.trail, segments[0].first_seq, link.seq, link.hash, "", 0, rebuilt_after=link.seq)
 
 
 class _OpenSegment:

@@ -1,0 +1,135 @@
+"""The `iceberg` audit sink: records go to a local spool, and from there to a table in batches."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from typing import Annotated
+
+from pydantic import Field
+
+from iceveil.api import (
+    AuditRecord,
+    Conflict,
+    Context,
+    Duration,
+    Options,
+    Refusal,
+    RelativePath,
+    Resource,
+    TableName,
+    Text,
+    parse_name,
+)
+from iceveil_plugins.audit.chain import Head
+from iceveil_plugins.audit.spool import SIGNER, Claim, try_claim
+from iceveil_plugins.audit.table import CREATE_REQUEST, stage_append
+from iceveil_plugins.audit.trail import Trail, read_head
+from iceveil_plugins.audit.writer import Writer
+
+log = logging.getLogger(__name__)
+
+BATCH_RECORDS = 50_000
+SPOOL_FILE_SIZE = 8 * 2**20
+_COMMIT_TRIES = 4
+_MAX_BACKOFF = 8
+_PATIENCE_AT_CLOSE = 5.0
+
+
+class IcebergOptions(Options):
+    table: TableName
+    """Created if it is missing."""
+    warehouse: Text | None = None
+    """Default: the first of upstream.warehouse."""
+    spool: RelativePath
+    """A directory of this entry's own, where records wait. It must outlive the process."""
+    interval: Annotated[Duration, Field(gt=0)] = 60
+    """The time between batches."""
+
+
+class IcebergSink:
+    """Each commit also sets a table property to the last record in it, so no record is added twice."""
+
+    options_model = IcebergOptions
+    _context: Context
+
+    def __init__(self, options: IcebergOptions) -> None:
+        self._options = options
+        self._resource = Resource(parse_name(options.table), warehouse=options.warehouse)
+        self._trail = Trail(options.spool, SIGNER, SPOOL_FILE_SIZE)
+        self._writer = Writer(self._trail)
+        self._closing = asyncio.Event()
+        self._shipping: asyncio.Task[None] | None = None
+
+    async def start(self, context: Context) -> None:
+        self._context = context
+        self._backlog = context.gauge("audit_spooled_records", "Audit records that are not in their table yet.")
+        self._failures = context.counter("audit_shipment_failures_total", "Failed tries to add to an audit table.")
+        await asyncio.to_thread(self._trail.prepare)
+        self._shipping = asyncio.create_task(self._keep_shipping())
+
+    async def write(self, record: AuditRecord) -> None:
+        await self._writer.write(record.to_json())
+
+    async def close(self) -> None:
+        await self._writer.close(self._trail.close)
+        self._closing.set()
+        if self._shipping:
+            try:
+                await asyncio.wait_for(self._shipping, _PATIENCE_AT_CLOSE)
+            except TimeoutError:
+                log.warning("Audit records stay in %s until the next start", self._options.spool)
+
+    async def _keep_shipping(self) -> None:
+        backoff, is_last = 1, False
+        while not is_last:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._closing.wait(), self._options.interval * backoff)
+            is_last = self._closing.is_set()
+            try:
+                await self._ship()
+                backoff = 1
+            except Exception as error:
+                # Each failed commit leaves its files behind, so it is not tried again at full pace.
+                backoff = min(backoff * 2, _MAX_BACKOFF)
+                self._failures.inc()
+                cause = str(error) if isinstance(error, Refusal | OSError) else type(error).__name__
+                log.warning("Cannot add audit records to %s, so they stay in the spool: %s", self._resource, cause)
+
+    async def _ship(self) -> None:
+        claim = await asyncio.to_thread(try_claim, self._options.spool)
+        if claim is None:
+            self._backlog.set(0)  # The worker that ships reports it.
+            return
+        try:
+            if head := await asyncio.to_thread(read_head, self._options.spool, SIGNER):
+                await self._ship_up_to(head, claim)
+        finally:
+            claim.release()
+
+    async def _ship_up_to(self, head: Head, claim: Claim) -> None:
+        shipped, conflicts = await asyncio.to_thread(claim.known_shipped, head), 0
+        while shipped < head.last_seq:
+            self._backlog.set(head.last_seq - shipped)
+            try:
+                shipped = await self._ship_batch(head, claim)
+            except Conflict:
+                conflicts += 1
+                if conflicts == _COMMIT_TRIES:
+                    raise
+            await asyncio.to_thread(claim.mark_shipped, head, shipped)
+        self._backlog.set(0)
+
+    async def _ship_batch(self, head: Head, claim: Claim) -> int:
+        """Returns the last record that the table is now done with."""
+        context, resource = self._context, self._resource
+        table = await context.load_table(resource) or await context.create_table(resource, CREATE_REQUEST)
+        marker = f"iceveil.audit.spool.{head.trail}"
+        shipped = int(table.metadata.get("properties", {}).get(marker, 0))
+        if shipped > head.last_seq:
+            raise Refusal("it has more records from this spool than the spool ever held; was the spool copied?")
+        lines, last_seq = await asyncio.to_thread(claim.read, shipped, head, BATCH_RECORDS)
+        if lines:
+            storage = await context.storage_settings(resource)
+            commit = await asyncio.to_thread(stage_append, table, storage, lines, {marker: str(last_seq)})
+            await context.commit_table(resource, *commit)
+        return last_seq

@@ -1,0 +1,70 @@
+"""Prints records. Callers wrote much of their text, so none of it may act on a terminal or a spreadsheet."""
+
+import csv
+import json
+import sys
+import unicodedata
+from collections.abc import Iterable
+
+import orjson
+
+from iceveil.api import Json
+from iceveil_plugins.audit.query import objects_in
+from iceveil_plugins.console import print_table, printable
+
+_TABLE = ("time", "user", "event", "objects", "outcome", "status", "policies_applied", "reason")
+_CSV = (
+    *("time", "query_id", "user", "actor", "roles", "identity_source", "credential_id", "client_address", "event"),
+    *("phase", "warehouse", "objects", "columns", "outcome", "shadow_outcome", "status", "reason"),
+    *("policies_applied", "policies_not_applied", "policy_revision"),
+)
+
+
+def print_as_table(records: Iterable[Json]) -> None:
+    """The columns that fit a screen."""
+    rows = ([cells[name] for name in _TABLE] for cells in map(_cells, records))
+    print_table([name.upper() for name in _TABLE], rows)
+
+
+def print_as_json(records: Iterable[Json]) -> None:
+    """An array of whole records, one on each line."""
+    separator = "\n"
+    sys.stdout.write("[")
+    for record in records:
+        line = orjson.dumps(record)
+        sys.stdout.write(separator + (line.decode() if line.isascii() and b"\x7f" not in line else json.dumps(record)))
+        separator = ",\n"
+    sys.stdout.write("\n]\n")
+
+
+def print_as_csv(records: Iterable[Json]) -> None:
+    """Every cell is quoted, so that a spreadsheet that splits on semicolons cannot start a new one."""
+    writer = csv.writer(sys.stdout, quoting=csv.QUOTE_ALL, lineterminator="\n")
+    writer.writerow(_CSV)
+    writer.writerows([_inert(cells[name]) for name in _CSV] for cells in map(_cells, records))
+
+
+def _inert(cell: str) -> str:
+    cell = printable(cell)
+    first = cell.lstrip()[:1]
+    return f"'{cell}" if first and unicodedata.normalize("NFKC", first) in "=+-@" else cell
+
+
+def _cells(record: Json) -> dict[str, str]:
+    objects, policies = objects_in(record), record["policies_referenced"]
+    values = {
+        **record,
+        "time": record["query_start_time"],
+        "user": record["user_name"],
+        "roles": _join(record["roles"]),
+        "event": record["additional_properties"].get("irc_event_type"),
+        "objects": _join(item["objectName"] for item in objects),
+        "columns": _join(column["columnName"] for item in objects for column in item.get("columns", ())),
+        "policies_applied": _join(policy["policyName"] for policy in policies if policy["applied"]),
+        "policies_not_applied": _join(policy["policyName"] for policy in policies if not policy["applied"]),
+    }
+    return {name: "" if values.get(name) is None else str(values[name]) for name in _CSV}
+
+
+def _join(names: Iterable[str]) -> str:
+    return ", ".join(dict.fromkeys(names))

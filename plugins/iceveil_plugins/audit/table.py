@@ -1,0 +1,139 @@
+"""The audit table's shape, and the files and commit that add records to it."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from itertools import count
+from typing import Any
+
+import orjson
+import pyarrow as pa
+from pyiceberg.catalog.noop import NoopCatalog
+from pyiceberg.io import load_file_io
+from pyiceberg.io.pyarrow import schema_to_pyarrow
+from pyiceberg.schema import Schema
+from pyiceberg.table import CommitTableResponse
+from pyiceberg.table import Table as IcebergTable
+from pyiceberg.table.metadata import TableMetadataUtil
+from pyiceberg.table.update import TableRequirement, TableUpdate
+
+from iceveil.api import Json, Refusal, Table
+
+_CHUNK = 500
+_OBJECT = {
+    "objectDomain": "string",
+    "objectName": "string",
+    "objectId": "string",
+    "columns": [{"columnId": "int", "columnName": "string"}],
+}
+_POLICY = {
+    "objectName": "string",
+    "columnId": "int",
+    "columnName": "string",
+    "policyKind": "string",
+    "policyName": "string",
+    "applied": "boolean",
+    "mode": "string",
+    "wouldApply": "boolean",
+}
+_RECORD = {
+    "version": "int",
+    "query_id": "string",
+    "query_start_time": "timestamptz",
+    "event_source": "string",
+    "instance": "string",
+    "user_name": "string",
+    "actor": "string",
+    "roles": ["string"],
+    "identity_source": "string",
+    "credential_id": "string",
+    "client_address": "string",
+    "phase": "string",
+    "outcome": "string",
+    "shadow_outcome": "string",
+    "status": "int",
+    "reason": "string",
+    "policy_revision": "string",
+    "warehouse": "string",
+    "direct_objects_accessed": [_OBJECT],
+    "objects_modified": [_OBJECT],
+    "policies_referenced": [_POLICY],
+    "additional_properties": ("string", "string"),
+}
+
+
+def _iceberg_type(shape: object, ids: "count[int]") -> Any:
+    """A dict is a struct, a list a list, and a pair a map."""
+    match shape:
+        case dict():
+            named = [(next(ids), name, kind) for name, kind in shape.items()]
+            fields = [{"id": i, "name": name, "required": False, "type": _iceberg_type(k, ids)} for i, name, k in named]
+            return {"type": "struct", "fields": fields}
+        case list([element]):
+            own = {"type": "list", "element-id": next(ids), "element-required": False}
+            return own | {"element": _iceberg_type(element, ids)}
+        case tuple([key, value]):
+            own = {"type": "map", "key-id": next(ids), "value-id": next(ids), "value-required": False}
+            return own | {"key": key, "value": value}
+    return shape
+
+
+_SCHEMA = _iceberg_type(_RECORD, count(1)) | {"schema-id": 0}
+_ARROW_SCHEMA = schema_to_pyarrow(Schema.model_validate(_SCHEMA), include_field_ids=False)
+_BY_DAY = {"source-id": list(_RECORD).index("query_start_time") + 1, "field-id": 1000, "transform": "day"}
+
+CREATE_REQUEST: Json = {
+    "schema": _SCHEMA,
+    "partition-spec": {"spec-id": 0, "fields": [_BY_DAY | {"name": "query_start_day"}]},
+    "properties": {"commit.manifest-merge.enabled": "true"},
+}
+
+
+def stage_append(
+    table: Table, storage: Mapping[str, str], lines: Sequence[bytes], properties: Mapping[str, str]
+) -> tuple[list[Json], list[Json]]:
+    """Write the files. Returns the requirements and updates of one commit that adds them and sets `properties`."""
+    if missing := _RECORD.keys() - {field["name"] for field in table.schema["fields"]}:
+        raise Refusal(f"it is not an audit table, since it lacks the columns {', '.join(sorted(missing))}")
+    # Other properties could have the proxy load a class, or write or delete elsewhere.
+    tuning = {
+        key: value
+        for key, value in table.metadata.get("properties", {}).items()
+        if key.startswith(("write.parquet.", "write.metadata.metrics.", "commit.manifest"))
+    }
+    metadata = TableMetadataUtil.parse_raw(orjson.dumps({**table.metadata, "properties": tuning}).decode())
+    catalog = _CommitRecorder("audit")
+    io = load_file_io(dict(storage), metadata.location)
+    with IcebergTable(("audit",), metadata, table.metadata_location or "", io, catalog).transaction() as transaction:
+        transaction.append(_to_arrow(lines))
+        transaction.set_properties(dict(properties))
+    return catalog.requirements, catalog.updates
+
+
+class _CommitRecorder(NoopCatalog):
+    """Keeps PyIceberg's commit for the sink to send, so that PyIceberg cannot retry it on a table that has moved on."""
+
+    requirements: list[Json]
+    updates: list[Json]
+
+    def commit_table(
+        self, table: IcebergTable, requirements: tuple[TableRequirement, ...], updates: tuple[TableUpdate, ...]
+    ) -> CommitTableResponse:
+        self.requirements = [orjson.loads(requirement.model_dump_json()) for requirement in requirements]
+        self.updates = [orjson.loads(update.model_dump_json()) for update in updates]
+        return CommitTableResponse.model_construct(metadata=table.metadata, metadata_location=table.metadata_location)
+
+
+def _to_arrow(lines: Sequence[bytes]) -> pa.Table:
+    # Arrow holds the interpreter's lock while it converts, so it gets a little at a time.
+    chunks = (lines[start : start + _CHUNK] for start in range(0, len(lines), _CHUNK))
+    return pa.concat_tables(pa.Table.from_pylist(list(map(_row, chunk)), _ARROW_SCHEMA) for chunk in chunks)
+
+
+def _row(line: bytes) -> Json:
+    record: dict[str, Any] = orjson.loads(line)
+    record["query_start_time"] = datetime.fromisoformat(record["query_start_time"])
+    record["additional_properties"] = [
+        (key, value if value is None or isinstance(value, str) else orjson.dumps(value).decode())
+        for key, value in record["additional_properties"].items()
+    ]
+    return record

@@ -1,0 +1,132 @@
+import csv
+import io
+import json
+
+import pytest
+
+from iceveil_plugins.audit.commands import audit
+from tests.support.audit_trail import make_record, trail_files, write_trail
+from tests.support.plugin_commands import run_command
+
+
+def table(name, *columns):
+    return {"objectDomain": "TABLE", "objectName": name, "columns": [{"columnName": column} for column in columns]}
+
+
+def mask(applied):
+    return {"objectName": "demo.users", "columnName": "email", "policyName": "mask_email", "applied": applied}
+
+
+RECORDS = [
+    make_record(
+        "masked",
+        query_start_time="2026-01-05T10:00:00.000Z",
+        user_name="ana",
+        outcome="restricted",
+        direct_objects_accessed=[table("Demo.Users", "id", "email", "address.zip")],
+        policies_referenced=[mask(True)],
+        additional_properties={"irc_event_type": "PlanTableScan"},
+    ),
+    make_record(
+        "exempt",
+        query_start_time="2026-01-06T00:00:00.000Z",
+        user_name="zoë",
+        actor="trino",
+        shadow_outcome="denied",
+        direct_objects_accessed=[table("demo.users", "id"), table("demo.orders", "total")],
+        policies_referenced=[mask(False)],
+    ),
+    make_record("refused", user_name="anab", reason="ana", outcome="denied", objects_modified=[table('"a.b".t')]),
+    make_record("odd name", direct_objects_accessed=[table("demo..")]),
+]
+
+
+def query(directory, *arguments):
+    return run_command(audit, {"file": {"directory": directory}}, "query", *arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "found"),
+    [
+        ("", ["masked", "exempt", "refused", "odd name"]),
+        ("--user ana", ["masked"]),
+        ("--user zoë", ["exempt"]),
+        ("--user trino", ["exempt"]),
+        ("--table demo.users", ["masked", "exempt"]),
+        ("--table demo.*", ["masked", "exempt"]),
+        ('--table "a.b".t', ["refused"]),
+        ("--column EMAIL", ["masked", "exempt"]),
+        ("--column address", ["masked"]),
+        ("--column addr", []),
+        ("--table demo.orders --column total", ["exempt"]),
+        ("--table demo.orders --column id", []),
+        ("--policy mask_email", ["masked", "exempt"]),
+        ("--policy mask_email --table demo.orders", []),
+        ("--outcome denied --since today", ["refused"]),
+        ("--shadow-outcome denied", ["exempt"]),
+        ("--event plantablescan", ["masked"]),
+        ("--query-id exempt", ["exempt"]),
+        ("--until 2026-01-06", ["masked"]),
+        ("--since 2026-01-05T11:00+01:00 --until 2026-01-05T10:00:01", ["masked"]),
+        ("--since 1h --limit 1", ["odd name"]),
+    ],
+)
+async def test_filters_select_records(tmp_path, arguments, found):
+    await write_trail(tmp_path, RECORDS, max_file_size=1000)
+    result = query(tmp_path, "--json", *arguments.split())
+    assert (result.exit_code, [record["query_id"] for record in json.loads(result.stdout)]) == (0, found)
+
+
+async def test_the_table_says_whether_the_mask_was_applied(tmp_path):
+    await write_trail(tmp_path, RECORDS)
+    heading, masked, exempt = query(tmp_path, "--policy", "mask_email").stdout.splitlines()
+    assert masked[heading.index("POLICIES_APPLIED") :] == "mask_email"
+    assert "mask_email" not in exempt
+
+
+async def test_a_long_table_is_cut_and_says_so_but_an_export_is_not(tmp_path):
+    await write_trail(tmp_path, range(105))
+    result = query(tmp_path)
+    assert (len(result.stdout.splitlines()), "newest 100 of 105" in result.stderr) == (101, True)
+    assert len(query(tmp_path, "--format", "csv").stdout.splitlines()) == 106
+
+
+async def test_cells_stay_text_in_a_spreadsheet(tmp_path):
+    names = ["=1+1", "+1", "-1", "@SUM(A1)", " =1", "＝1", "\t=1", 'a","=1', "ana"]
+    await write_trail(tmp_path, [make_record(1, user_name=name) for name in names])
+    rows = csv.DictReader(io.StringIO(query(tmp_path, "--format", "csv").stdout))
+    assert [row["user"] for row in rows] == [*(f"'{name}" for name in names[:6]), "\\t=1", 'a","=1', "ana"]
+
+
+@pytest.mark.parametrize("form", ["table", "csv", "json"])
+async def test_nothing_that_a_caller_wrote_acts_on_the_terminal(tmp_path, form):
+    text = "\x1b]0;x\x07\x9b2J\u202e\x7f\r\nforged"
+    await write_trail(tmp_path, [make_record(1, reason=text)])
+    output = query(tmp_path, "--format", form).stdout
+    assert all(line.isprintable() and not line.startswith("forged") for line in output.split("\n"))
+    assert json.loads(output)[0]["reason"] == text if form == "json" else "\\x1b]0;x" in output
+
+
+@pytest.mark.parametrize("damage", [b"nonsense\n", b"[]\n", b'{"query_start_time":"x"}\n'])
+async def test_a_damaged_line_is_reported_and_hides_no_other_record(tmp_path, damage):
+    await write_trail(tmp_path, [1, 2])
+    (path,) = trail_files(tmp_path)
+    path.write_bytes(damage + path.read_bytes() + b'{"being written')
+    result = query(tmp_path)
+    assert (result.exit_code, len(result.stdout.splitlines())) == (1, 3)
+    assert f"{path}:1 is not an audit record" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--since soon", "not a time such as"),
+        ("--since 99999999999d", "not a time such as"),
+        ("--since 1h --until 2h", "--since must be before"),
+        ("--table a..b", "not a dotted name"),
+        ("--outcome refused", "denied"),
+    ],
+)
+def test_bad_usage_is_explained(tmp_path, arguments, cause):
+    result = query(tmp_path, *arguments.split())
+    assert (result.exit_code, cause in result.stderr) == (2, True)
