@@ -13,13 +13,15 @@ from iceveil.copies.build import parquet
 from iceveil.copies.build.thrift import Record
 from iceveil.source import arrow_schema
 
+# Small, to give up early on a column whose values hardly repeat.
+DICTIONARY_SIZE = 128 * 2**10
+
 WRITER_OPTIONS = {
     # The fast codec that every engine reads. A governed file is a cache, so speed counts for more than size.
     "compression": "snappy",
     # Spark's vectorised reader fails on the booleans of v2 pages.
     "data_page_version": "1.0",
-    # Gives up early on a column whose values hardly repeat.
-    "dictionary_pagesize_limit": 128 * 2**10,
+    "dictionary_pagesize_limit": DICTIONARY_SIZE,
     "store_decimal_as_integer": True,
     "store_schema": False,
 }

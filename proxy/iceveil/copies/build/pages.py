@@ -1,24 +1,29 @@
 """Decides whether the pages of a source chunk may be handed out as they are."""
 
+from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
+from itertools import accumulate
 
-import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
+from pyroaring import BitMap
 
 from iceveil.copies.build import parquet
 from iceveil.copies.build.arrays import leaf_arrays
 from iceveil.copies.build.layout import Leaf
 from iceveil.copies.build.parquet import Chunk
-from iceveil.copies.build.thrift import Record, decode
+from iceveil.copies.build.thrift import Record, decode, encode
 
 _DICTIONARY_ENCODINGS = (parquet.PLAIN_DICTIONARY, parquet.RLE_DICTIONARY)
-# Floats are counted by their bits, which tell the two zeros and the many NaNs apart.
-_COUNTED_AS = {parquet.FLOAT: parquet.INT32, parquet.DOUBLE: parquet.INT64}
-# With this many rows for each entry of a dictionary, the first page very likely uses every entry.
-_ROWS_PER_ENTRY = 12
+# The codecs that every engine reads.
+_CODECS = {parquet.UNCOMPRESSED: None, parquet.SNAPPY: "snappy", parquet.GZIP: "gzip", parquet.ZSTD: "zstd"}
+_FASTEST_LEVELS = {"gzip": 1, "zstd": -5}
+_MAX_ENTRIES = 2**21
+# With this many rows for each entry of a dictionary, the first pages very likely use every entry.
+_ROWS_PER_ENTRY = 16
 _SHORT = 2**15
 
 
@@ -26,15 +31,18 @@ _SHORT = 2**15
 class _Page:
     values: int
     encoding: int
+    start: int
     end: int
 
 
 @dataclass(frozen=True, slots=True)
 class _Probe:
-    """The start of a chunk: a dictionary of `entries` values, and pages that refer to nothing else."""
+    """The first data pages of a chunk, all of them indexes into its dictionary of `entries` values."""
 
     leaf: Leaf
-    chunk: Chunk
+    codec: int
+    pages: memoryview
+    values: int
     rows: int
     entries: int
 
@@ -58,26 +66,27 @@ def unsafe_leaves(chunks: Sequence[tuple[Leaf, Chunk]], rows: int) -> set[int]:
 
 def _probes(leaf: Leaf, chunk: Chunk, rows: int) -> list[_Probe] | None:
     """Ever longer starts of the chunk, one of which must use its whole dictionary. None if it cannot be copied."""
-    found = _read_pages(chunk)
+    found = _read_pages(chunk) if chunk.metadata["codec"] in _CODECS else None
     if found is None:
         return None
     entries, pages = found
     if not entries:
         return []
     coded = [page for page in pages if page.encoding in _DICTIONARY_ENCODINGS]
-    if not coded or coded != pages[: len(coded)]:
+    if not coded or coded != pages[: len(coded)] or entries > _MAX_ENTRIES:
         return None
+
+    def probe(first: Sequence[_Page]) -> _Probe:
+        values = sum(page.values for page in first)
+        data = chunk.data[first[0].start : first[-1].end]
+        return _Probe(leaf, chunk.metadata["codec"], data, values, rows if leaf.repeated else values, entries)
+
     if leaf.repeated:
         # The rows of a list's pages are not counted anywhere, so its chunk can only be read whole.
-        return [_Probe(leaf, chunk, rows, entries)] if coded == pages else None
-
-    def probe(start: Sequence[_Page]) -> _Probe:
-        values = sum(page.values for page in start)
-        return _Probe(leaf, Chunk(chunk.data[: start[-1].end], chunk.metadata | {"values": values}), values, entries)
-
-    if len(coded) > 1 and coded[0].values >= _ROWS_PER_ENTRY * entries:
-        return [probe(coded[:1]), probe(coded)]
-    return [probe(coded)]
+        return [probe(coded)] if coded == pages else None
+    totals = accumulate(page.values for page in coded[:-1])
+    enough = next((count for count, total in enumerate(totals, 1) if total >= _ROWS_PER_ENTRY * entries), None)
+    return [probe(coded[:enough]), probe(coded)] if enough else [probe(coded)]
 
 
 def _read_pages(chunk: Chunk) -> tuple[int, list[_Page]] | None:
@@ -85,16 +94,16 @@ def _read_pages(chunk: Chunk) -> tuple[int, list[_Page]] | None:
     entries = position = 0
     pages: list[_Page] = []
     while position < len(chunk.data):
-        is_first = position == 0
-        header, position = decode(parquet.PAGE_HEADER, chunk.data, position)
+        start = position
+        header, position = decode(parquet.PAGE_HEADER, chunk.data, start)
         if header["size"] < 0:
             return None
         position += header["size"]
-        if header["type"] == parquet.DICTIONARY_PAGE and is_first:
+        if header["type"] == parquet.DICTIONARY_PAGE and start == 0:
             entries = header["dictionary"]["values"]
         elif header["type"] in (parquet.DATA_PAGE, parquet.DATA_PAGE_V2):
             page = header.get("v1") or header["v2"]
-            pages.append(_Page(page["values"], page["encoding"], position))
+            pages.append(_Page(page["values"], page["encoding"], start, position))
         else:
             return None
     is_whole = position == len(chunk.data) and sum(page.values for page in pages) == chunk.metadata["values"]
@@ -106,32 +115,58 @@ def _wholly_used(probes: Iterable[_Probe]) -> Iterator[int]:
     """The field ids of the probes whose rows use every entry. Short probes of equal length are read together."""
     batches: dict[tuple[int, int | None], list[_Probe]] = defaultdict(list)
     for probe in probes:
-        batches[probe.rows, probe.leaf.field_id if probe.chunk.metadata["values"] > _SHORT else None].append(probe)
-    for batch in batches.values():
-        for probe, column in zip(batch, _read_probes(batch).columns, strict=True):
-            (values,) = leaf_arrays(column.combine_chunks())
-            used = pl.Series(values.indices if pa.types.is_dictionary(values.type) else values)
-            if used.n_unique() - bool(values.null_count) == probe.entries:
+        batches[probe.rows, probe.leaf.field_id if probe.values > _SHORT else None].append(probe)
+    for (rows, _), batch in batches.items():
+        data = parquet.assemble([_index_column(probe.leaf) for probe in batch], list(map(_index_chunk, batch)), rows)
+        table = pq.ParquetFile(pa.BufferReader(data), pre_buffer=False).read(use_threads=False)
+        for probe, column in zip(batch, table.columns, strict=True):
+            (indexes,) = leaf_arrays(column.combine_chunks())
+            if _distinct(indexes.drop_null()) == BitMap(range(probe.entries)):
                 yield probe.leaf.field_id
 
 
-def _read_probes(probes: Sequence[_Probe]) -> pa.Table:
-    columns = [_bare_elements(probe.leaf) for probe in probes]
-    chunks = [
-        Chunk(probe.chunk.data, probe.chunk.metadata | {"type": column[-1]["type"]})
-        for probe, column in zip(probes, columns, strict=True)
-    ]
-    data = pa.BufferReader(parquet.assemble(columns, chunks, probes[0].rows))
-    # Strings stay indexes, which are small however long the values are.
-    return pq.ParquetFile(data, read_dictionary=range(len(probes)), pre_buffer=False).read(use_threads=False)
-
-
-def _bare_elements(leaf: Leaf) -> list[Record]:
-    """A column that holds this leaf alone, with no annotation to change its values."""
+def _index_column(leaf: Leaf) -> list[Record]:
+    """A column that holds this leaf alone, as integers."""
     name = str(leaf.field_id).encode()
     *groups, last = leaf.chain
-    bare = {"type": _COUNTED_AS.get(last["type"], last["type"]), "type_length": last.get("type_length")}
     return [
         *({"name": name, "repetition": group["repetition"], "children": 1} for group in groups),
-        {"name": name, "repetition": last["repetition"], **bare},
+        {"name": name, "repetition": last["repetition"], "type": parquet.INT32},
     ]
+
+
+def _index_chunk(probe: _Probe) -> Chunk:
+    """The probe's pages behind a dictionary of 0, 1, 2 and so on, so that a reader returns their indexes."""
+    dictionary = _counting_page(1 << (probe.entries - 1).bit_length(), probe.codec)
+    data = b"".join([dictionary, probe.pages])
+    metadata = {
+        "type": parquet.INT32,
+        "encodings": [parquet.PLAIN, parquet.RLE, parquet.RLE_DICTIONARY],
+        "codec": probe.codec,
+        "values": probe.values,
+        "uncompressed_size": len(data),
+        "size": len(data),
+        "dictionary_offset": len(parquet.MAGIC),
+        "data_offset": len(parquet.MAGIC) + len(dictionary),
+    }
+    return Chunk(memoryview(data), metadata)
+
+
+@cache
+def _counting_page(entries: int, codec: int) -> bytes:
+    raw = array("I", range(entries)).tobytes()
+    # The lowest level, which leaves the least to undo.
+    data = pa.Codec(name, _FASTEST_LEVELS.get(name)).compress(raw, asbytes=True) if (name := _CODECS[codec]) else raw
+    header = {
+        "type": parquet.DICTIONARY_PAGE,
+        "uncompressed_size": len(raw),
+        "size": len(data),
+        "dictionary": {"values": entries, "encoding": parquet.PLAIN},
+    }
+    return encode(parquet.PAGE_HEADER, header) + bytes(data)
+
+
+def _distinct(indexes: pa.Array) -> BitMap:
+    values = array("I")
+    values.frombytes(memoryview(indexes.buffers()[1].slice(4 * indexes.offset, 4 * len(indexes))))
+    return BitMap(values, optimize=False)

@@ -9,10 +9,10 @@ MAGIC = b"PAR1"
 # Some readers ignore the statistics of a writer whose name does not have this form.
 CREATED_BY = b"iceveil version 1.0.0 (build governed)"
 
-BOOLEAN, INT32, INT64, INT96, FLOAT, DOUBLE, BYTE_ARRAY, FIXED_LEN_BYTE_ARRAY = range(8)
+INT32, INT64, FLOAT, DOUBLE, FIXED_LEN_BYTE_ARRAY = 1, 2, 4, 5, 7
 REPEATED = 2
 DATA_PAGE, DICTIONARY_PAGE, DATA_PAGE_V2 = 0, 2, 3
-PLAIN, PLAIN_DICTIONARY, RLE, BIT_PACKED, RLE_DICTIONARY = 0, 2, 3, 4, 8
+PLAIN, PLAIN_DICTIONARY, RLE, RLE_DICTIONARY = 0, 2, 3, 8
 UNCOMPRESSED, SNAPPY, GZIP, ZSTD = 0, 1, 2, 6
 
 _EMPTY = Struct()
@@ -70,6 +70,7 @@ FOOTER = Struct(
 )
 PAGE_HEADER = Struct(
     type=(1, I32),
+    uncompressed_size=(2, I32),
     size=(3, I32),
     v1=(5, Struct(values=(1, I32), encoding=(2, I32))),
     dictionary=(7, Struct(values=(1, I32), encoding=(2, I32))),
@@ -106,7 +107,7 @@ def read_footer(tail: memoryview) -> Record:
 
 def place_row_group(chunks: Iterable[Chunk], paths: Iterable[Sequence[bytes]], rows: int, offset: int) -> Record:
     """Describe chunks that lie one after another from `offset`."""
-    columns = []
+    columns: list[Record] = []
     position = offset
     for chunk, path in zip(chunks, paths, strict=True):
         to_data = chunk.metadata["data_offset"] - chunk_range(chunk.metadata)[0]
@@ -120,7 +121,7 @@ def place_row_group(chunks: Iterable[Chunk], paths: Iterable[Sequence[bytes]], r
         position += len(chunk.data)
     return {
         "columns": columns,
-        "uncompressed_size": sum(column["metadata"]["uncompressed_size"] for column in columns),  # type: ignore[index]
+        "uncompressed_size": sum(column["metadata"]["uncompressed_size"] for column in columns),
         "rows": rows,
         "offset": offset,
         "size": position - offset,

@@ -73,7 +73,9 @@ class PlainFile:
             raise UnusualFile
         if start >= self._tail_start:
             return self._tail[start - self._tail_start : end - self._tail_start]
-        data = memoryview(self._stream.read_at(end - start, start))
+        # Into Arrow's pool, whose memory is used again: fresh pages cost more than the read does.
+        self._stream.seek(start)
+        data = memoryview(self._stream.read_buffer(end - start)).cast("B")
         if len(data) != end - start:
             raise UnusualFile
         return data

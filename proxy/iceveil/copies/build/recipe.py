@@ -30,6 +30,8 @@ class Recipe:
     inputs: dict[str, Column]
     outputs: tuple[Column, ...]
     changed: dict[str, pl.Expr]
+    constants: tuple[Column, ...]
+    """The primitive columns whose mask is a literal."""
     elements: Sequence[Sequence[Record]]
     field_ids: frozenset[int]
 
@@ -74,7 +76,14 @@ def recipe_for(redaction: Redaction, wanted: Schema) -> Recipe:
         outputs, changed = columns_of(Schema(_FILLER)), {_FILLER.name: pl.lit(None, pl.Boolean)}
     inputs = {column.name: column for column in columns_of(program.read_schema)}
     field_ids = frozenset(index_by_id(program.output_schema))
-    return Recipe(program, inputs, outputs, changed, published_elements(outputs), field_ids)
+    constants = tuple(
+        column
+        for column in outputs
+        if column.name in changed
+        and len(column.elements) == 1
+        and changed[column.name].meta.is_literal(allow_aliasing=True)
+    )
+    return Recipe(program, inputs, outputs, changed, constants, published_elements(outputs), field_ids)
 
 
 def frame_of(columns: Sequence[pl.Series], rows: int) -> pl.DataFrame:

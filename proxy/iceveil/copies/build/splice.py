@@ -8,17 +8,15 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from iceveil.copies.build import parquet
+from iceveil.copies.build.encoder import PAGE_ROWS, encode, encode_constant, measure
 from iceveil.copies.build.layout import Column
 from iceveil.copies.build.pages import unsafe_leaves
 from iceveil.copies.build.plain_file import MAX_DECODED_SIZE, PlainFile, RowGroup, UnusualFile, unusual_on_error
 from iceveil.copies.build.recipe import Recipe, frame_of
 from iceveil.copies.build.stats import recorded_stats
 from iceveil.copies.build.task import BuildTask
-from iceveil.copies.build.writer import GovernedWriter, encode, measure
+from iceveil.copies.build.writer import GovernedWriter
 from iceveil.source import open_input
-
-_COMMON_CODECS = (parquet.UNCOMPRESSED, parquet.SNAPPY, parquet.GZIP, parquet.ZSTD)
 
 
 def splice(task: BuildTask, recipe: Recipe, writer: GovernedWriter) -> None:
@@ -56,22 +54,22 @@ def _add_group(recipe: Recipe, file: PlainFile, group: RowGroup, visible: pl.Ser
 
 
 def _copy_group(recipe: Recipe, group: RowGroup, copied: Sequence[Column], writer: GovernedWriter) -> None:
-    copied_names = {column.name for column in copied}
-    computed = [column for column in recipe.outputs if column.name not in copied_names]
+    constants = recipe.constants if group.rows > 2 * PAGE_ROWS else ()
+    ready = {column.name for column in (*copied, *constants)}
+    computed = [column for column in recipe.outputs if column.name not in ready]
     floats = [column for column in copied if any(leaf.has_nan_count for leaf in column.leaves)]
     unchanged = [column.name for column in (*computed, *floats) if column.name not in recipe.changed]
     frame = _decode(recipe, group, [*unchanged, *recipe.program.changed_inputs])
     if frame.estimated_size() > MAX_DECODED_SIZE:
         raise UnusualFile
     encoded = iter(encode(computed, recipe.govern(frame, computed)))
+    chunks = {column.name: [next(encoded) for _ in column.leaves] for column in computed}
+    for column, array in zip(constants, recipe.govern(frame.head(1), constants), strict=True):
+        chunks[column.name] = [encode_constant(column, array[0], group.rows)]
     values = {column.name: frame[column.name].to_arrow() for column in floats}
-    chunks = []
-    for column in recipe.outputs:
-        if column.name in copied_names:
-            chunks += measure(column, group.chunks(column), values.get(column.name))
-        else:
-            chunks += [next(encoded) for _ in column.leaves]
-    writer.add_row_group(chunks, group.rows)
+    for column in copied:
+        chunks[column.name] = measure(column, group.chunks(column), values.get(column.name))
+    writer.add_row_group([chunk for column in recipe.outputs for chunk in chunks[column.name]], group.rows)
 
 
 def _decode(recipe: Recipe, group: RowGroup, names: Sequence[str]) -> pl.DataFrame:
@@ -92,7 +90,7 @@ def _copyable(recipe: Recipe, file: PlainFile, group: RowGroup, untouched: Seque
 def _is_well_described(file: PlainFile, group: RowGroup, column: Column) -> bool:
     """Whether the source's footer gives all that a governed one needs, so that the values need not be decoded."""
     for leaf, index, chunk in zip(column.leaves, file.leaf_indexes[column.field_id], group.chunks(column), strict=True):
-        if chunk.metadata["codec"] not in _COMMON_CODECS or chunk.metadata["type"] != leaf.physical_type:
+        if chunk.metadata["type"] != leaf.physical_type:
             return False
         if leaf.repeated or leaf.has_nan_count:
             continue

@@ -6,51 +6,17 @@ from collections.abc import Sequence
 from typing import BinaryIO
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from iceveil.copies.build import parquet, stats
-from iceveil.copies.build.arrays import leaf_arrays, weight
-from iceveil.copies.build.layout import WRITER_OPTIONS, Column, Leaf
+from iceveil.copies.build.arrays import weight
+from iceveil.copies.build.encoder import MeasuredChunk, encode
+from iceveil.copies.build.layout import Column, Leaf
 from iceveil.copies.build.parquet import Chunk
 from iceveil.copies.build.stats import ChunkStats
 from iceveil.copies.build.task import FileStats
 from iceveil.copies.build.thrift import Record
 
 ROW_GROUP_WEIGHT = 64 * 2**20
-
-MeasuredChunk = tuple[Chunk, ChunkStats | None]
-
-
-def encode(columns: Sequence[Column], arrays: Sequence[pa.Array]) -> list[MeasuredChunk]:
-    """Encode whole columns, one chunk for each leaf."""
-    if not columns:
-        return []
-    sink = pa.BufferOutputStream()
-    batch = pa.RecordBatch.from_arrays(arrays, schema=pa.schema(column.arrow for column in columns))
-    with pq.ParquetWriter(sink, batch.schema, **WRITER_OPTIONS) as writer:
-        writer.write_batch(batch, row_group_size=len(batch))
-    data = memoryview(sink.getvalue()).cast("B")
-    (group,) = parquet.read_footer(data)["row_groups"]
-    encoded = (column["metadata"] for column in group["columns"])
-    chunks = (Chunk(data[slice(*parquet.chunk_range(metadata))], metadata) for metadata in encoded)
-    return [
-        measured
-        for column, array in zip(columns, arrays, strict=True)
-        for measured in measure(column, [next(chunks) for _ in column.leaves], array)
-    ]
-
-
-def measure(column: Column, chunks: Sequence[Chunk], array: pa.Array | None) -> list[MeasuredChunk]:
-    """Pair a column's chunks with their statistics. `array` holds its values, for what the chunks do not record."""
-    measured = []
-    for index, (leaf, chunk) in enumerate(zip(column.leaves, chunks, strict=True)):
-        found = None if leaf.repeated else stats.recorded_stats(chunk.metadata)
-        if leaf.has_nan_count:
-            found = stats.float_stats(leaf, leaf_arrays(array)[index])
-        elif found and not found.is_complete:
-            found = stats.byte_stats(leaf_arrays(array)[index])
-        measured.append((chunk, found))
-    return measured
 
 
 class GovernedWriter:
