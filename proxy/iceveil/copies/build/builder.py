@@ -81,8 +81,4 @@ def _refusal_for(error: BaseException, task: BuildTask) -> Refusal:
     if isinstance(error, OSError) and error.errno:
         return Unavailable(f"iceveil could not write the governed copy: {os.strerror(error.errno)}.")
     names = ", ".join(task.redaction.policy_names)
-    policies = f"the policies that apply ({names})" if names else "the policies"
-    return Refusal(
-        f"The table's data could not be read under {policies}. "
-        "A mask or row filter may fail on some value, as a CAST does on text that is not a number."
-    )
+    return Refusal(f"iceveil could not apply the policies {names} to this table's data. Its log names the file.")

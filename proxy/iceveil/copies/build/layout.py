@@ -123,7 +123,7 @@ def published_elements(columns: Sequence[Column]) -> list[list[Record]]:
         name = make_compatible_name(element["name"].decode()).encode()
         while name != element["name"] and name in taken:
             name += b"_"
-        annotation = {"logical_type": {"uuid": {}}} if element.get("field_id") in uuids else {}
+        annotation: Record = {"logical_type": {"uuid": {}}} if element.get("field_id") in uuids else {}
         return element | {"name": name} | annotation
 
     return [[publish(element) for element in column.elements] for column in columns]

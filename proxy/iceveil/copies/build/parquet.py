@@ -131,7 +131,7 @@ def place_row_group(chunks: Iterable[Chunk], paths: Iterable[Sequence[bytes]], r
 def write_footer(columns: Sequence[Sequence[Record]], row_groups: Sequence[Record]) -> bytes:
     """The end of a file whose top-level columns have these schema elements."""
     elements = [element for column in columns for element in column]
-    footer = {
+    footer: Record = {
         "version": 1,
         "schema": [{"name": b"table", "children": len(columns)}, *elements],
         "rows": sum(group["rows"] for group in row_groups),
