@@ -67,7 +67,8 @@ async def test_a_key_that_left_the_set_stops_working_for_remembered_tokens_too(i
             await identify(token)
 
 
-async def test_ageing_keys_are_refreshed_behind_the_request(issuer, identify, clock):
+async def test_ageing_keys_are_refreshed_behind_the_request(issuer, identify, clock, monkeypatch):
+    monkeypatch.setattr(key_set, "FETCH_GAP", 0)
     token = issuer.token()
     await identify(token)
     issuer.overrides["/keys"] = {"keys": [SigningKey().jwk | {"kid": issuer.keys[0].id}]}
