@@ -8,7 +8,7 @@ from iceveil.api import PolicyKind
 from iceveil.policy.columns import Columns, MissingColumn
 from iceveil.policy.folding import FoldedRestriction
 from iceveil.policy.frames import Frame, fields_read
-from iceveil.policy.tree import Column, Node, PolicyError, first_fault, rewrite
+from iceveil.policy.tree import Column, Node, PolicyError, Value, first_fault, rewrite
 from iceveil.policy.typed import Typed, dtype
 
 
@@ -49,14 +49,10 @@ def bind(folded: FoldedRestriction, columns: Columns, hash_key: str | None) -> l
 def _bind_to(folded: FoldedRestriction, field_id: int | None, columns: Columns, hash_key: str | None) -> Binding:
     if folded.is_exempt:
         return Binding(folded, field_id)
-    is_dropped = field_id is not None and field_id not in columns.current
     try:
         if fault := first_fault(folded.node):
             raise PolicyError(fault)
-        node = rewrite(
-            folded.node,
-            lambda part: columns.input(part.path, may_be_dropped=is_dropped) if isinstance(part, Column) else part,
-        )
+        node = rewrite(folded.node, lambda part: _by_id(part, field_id, columns))
         frame = Frame(columns.top_fields(fields_read(node)), hash_key)
         if field_id is None:
             frame.try_out(frame.condition(node))
@@ -70,3 +66,11 @@ def _bind_to(folded: FoldedRestriction, field_id: int | None, columns: Columns, 
         return Binding(folded, field_id, node, adds_nulls=any(result.adds_nulls for result in results))
     except PolicyError as error:
         return Binding(folded, field_id, error=error)
+
+
+def _by_id(node: Node, masked_id: int | None, columns: Columns) -> Node:
+    if not isinstance(node, Column):
+        return node
+    field = columns.input(node.path, may_be_dropped=masked_id is not None and masked_id not in columns.current)
+    # A struct read under a former name must not escape the masks on its fields.
+    return Value() if field.id == masked_id and field.type is None else field

@@ -182,7 +182,7 @@ def _holds(target: t.IcebergType, value: Typed) -> bool:
         return False
     units = Fraction(value.literal.value) * 10 ** scale_of(target)
     if isinstance(target, t.DecimalType):
-        return units.denominator == 1 and abs(units) < 10**target.precision
+        return bool(units.denominator == 1 and abs(units) < 10**target.precision)
     return bool(units.denominator == 1 and target.min <= units <= target.max)
 
 

@@ -10,7 +10,7 @@ from iceveil.policy.functions import FUNCTIONS
 from iceveil.policy.functions.logic import comparable
 from iceveil.policy.functions.masks import keyed_hash
 from iceveil.policy.tree import Call, Fault, Literal, Member, Node, PolicyError
-from iceveil.policy.typed import Typed, constant, derive, make_struct
+from iceveil.policy.typed import Typed, constant, make_struct
 
 Reader = Callable[[Node], Typed]
 """Gives the value of a column or of `val`."""
@@ -57,7 +57,8 @@ def _member(node: Member, arguments: list[Typed]) -> Typed:
         found = values[0].expr.is_in(rows.to_series().implode()).fill_null(False)
     else:
         found = make_struct({str(i): value.expr for i, value in enumerate(values)}).is_in(rows.to_struct().implode())
-    failed = derive(pl.lit(None), BooleanType(), *values).failed
-    if failed is None:
+    failures = [value.failed for value in values if value.failed is not None]
+    if not failures:
         return Typed(found, BooleanType())
+    failed = pl.any_horizontal(failures)
     return Typed(pl.when(~failed).then(found), BooleanType(), failed, adds_nulls=True)

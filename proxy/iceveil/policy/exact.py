@@ -42,4 +42,7 @@ def from_units(units: pl.Expr, type_: t.IcebergType) -> pl.Expr:
 
 
 def _within(units: pl.Expr, digits: int) -> pl.Expr:
-    return pl.when(units.is_between(big(-(10**digits)), big(10**digits), closed="none")).then(units)
+    """Null where there are more digits. Unlike when/then, this does not double the size of the expression."""
+    if digits == 0:
+        return pl.when(units == big(0)).then(units)
+    return units.cast(pl.Decimal(digits, 0), strict=False).to_physical()

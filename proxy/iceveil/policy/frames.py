@@ -1,7 +1,6 @@
 """Compiles expressions against the columns of a frame."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import polars as pl
@@ -12,7 +11,7 @@ from iceveil.policy.columns import find_field
 from iceveil.policy.compiler import compile_node
 from iceveil.policy.functions.signature import boolean
 from iceveil.policy.tree import Field, Node, PolicyError, walk
-from iceveil.policy.typed import Typed, column, dtype, struct_field
+from iceveil.policy.typed import Typed, column, dtype, polars_errors, struct_field
 
 
 @dataclass(frozen=True)
@@ -30,13 +29,15 @@ class Frame:
                 raise PolicyError("only a mask has a val")
             return value
 
-        return compile_node(node, read, self.hash_key)
+        with polars_errors():
+            return compile_node(node, read, self.hash_key)
 
     def condition(self, node: Node) -> Typed:
         return boolean(self.compile(node))
 
     def mask(self, node: Node, value: Typed) -> Typed:
-        return fit(self.compile(node, value), value.type)
+        with polars_errors():
+            return fit(self.compile(node, value), value.type)
 
     def read(self, field: Field) -> Typed:
         steps = find_field(self.fields, field.id)
@@ -57,12 +58,3 @@ class Frame:
 def fields_read(*nodes: Node) -> set[int]:
     """The ids that bound expressions read."""
     return {part.id for node in nodes for part in walk(node) if isinstance(part, Field)}
-
-
-@contextmanager
-def polars_errors() -> Iterator[None]:
-    """Drop Polars' message, which may quote a value."""
-    try:
-        yield
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
-        raise PolicyError("it cannot be computed for these column types") from None

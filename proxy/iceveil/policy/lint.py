@@ -13,6 +13,7 @@ from iceveil.policy.binding import Binding, bind
 from iceveil.policy.columns import Columns, MissingColumn
 from iceveil.policy.context import CONTEXT_ARITY
 from iceveil.policy.folding import FoldedRestriction, check_expression, expression_of, fold
+from iceveil.policy.functions import FUNCTIONS, Known
 from iceveil.policy.mappings import select_keys
 from iceveil.policy.resolution import conflicts, select_effective
 from iceveil.policy.simplify import simplify
@@ -34,6 +35,7 @@ from iceveil.policy.typed import dtype
 from iceveil.policy.values import Finding, MappingTable
 
 _ANY_KEY = "any key"
+_ANY_ROLE = "any other role"
 
 
 def lint(
@@ -75,10 +77,14 @@ def _fold_for(restriction: Restriction, *roles: str) -> FoldedRestriction:
 
 def _roles_to_shed(restriction: Restriction) -> Iterator[Finding]:
     roles = sorted(_roles(restriction))
-    spared = [held for held in ((), *((role,) for role in roles)) if _fold_for(restriction, *held).is_exempt]
+    spared = [
+        held for held in ((), *((role,) for role in (*roles, _ANY_ROLE))) if _fold_for(restriction, *held).is_exempt
+    ]
     for role in roles:
         tighter = (_fold_for(restriction, role, *held) for held in spared)
-        if any(not each.is_exempt and first_fault(each.node) is None for each in tighter):
+        # With current_role(), a caller has one role or the other.
+        instead = (_fold_for(restriction, role) for held in spared if held == (_ANY_ROLE,))
+        if any(not each.is_exempt and first_fault(each.node) is None for each in (*tighter, *instead)):
             yield Finding(
                 "warning",
                 restriction.name,
@@ -112,6 +118,10 @@ def _left_open(node: Node, mappings: Mapping[Name, Schema] | None) -> Node:
         if node.name in ("is_role_in_session", "user_has_tag"):
             return Call("=", (node.args[-1], Call("concat", (literal(""),))))
         return literal(date.fromisoformat("2000-01-01")) if node.name == "current_date" else NULL
+    if isinstance(node, Call):
+        known = [isinstance(FUNCTIONS[node.name].parameter(i), Known) for i in range(len(node.args))]
+        args = zip(node.args, known, strict=True)
+        return Call(node.name, tuple(NULL if is_known and isinstance(arg, Call) else arg for arg, is_known in args))
     if not isinstance(node, Exists):
         return node
     if mappings is None:

@@ -9,9 +9,9 @@ from pyiceberg.types import IcebergType
 
 from iceveil.api import Name, format_name
 from iceveil.policy.columns import Columns
-from iceveil.policy.frames import Frame, fields_read, polars_errors
+from iceveil.policy.frames import Frame, fields_read
 from iceveil.policy.tree import FALSE, TRUE, Column, Exists, Fault, Member, Node, PolicyError, first_fault, rewrite
-from iceveil.policy.typed import Typed, type_name
+from iceveil.policy.typed import Typed, polars_errors, type_name
 from iceveil.policy.values import MappingTable
 
 log = logging.getLogger(__name__)

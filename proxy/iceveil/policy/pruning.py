@@ -33,8 +33,8 @@ _MOST_VALUES = 200  # Iceberg's evaluators ignore a longer IN.
 def may_keep(node: Node, fields: Sequence[t.NestedField]) -> BooleanExpression:
     """A condition that holds wherever the node is TRUE."""
     match node:
-        case Call("AND", args):
-            return reduce(lambda a, b: a & b, (may_keep(arg, fields) for arg in args[:_MOST_VALUES]), AlwaysTrue())
+        case Call("AND", args) if args:
+            return reduce(lambda a, b: a & b, (may_keep(arg, fields) for arg in args[:_MOST_VALUES]))
         case Call("OR", args) if len(args) <= _MOST_VALUES:
             return reduce(lambda a, b: a | b, (may_keep(arg, fields) for arg in args))
         case Call("NOT", (Call("IS NULL", (Field() as field,)),)):

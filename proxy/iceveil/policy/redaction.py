@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 import polars as pl
-from pyiceberg.schema import Schema
+from pyiceberg.schema import Schema, index_by_name
 from pyiceberg.types import NestedField, StructType
 
 from iceveil.api import Json, Refusal, fold_case
@@ -118,10 +118,10 @@ class Redaction:
         for extra in self.inputs:
             is_needed = any(find_field([extra], id_) for id_ in needed)
             if is_needed and all(extra.field_id != each.field_id for each in fields):
-                name = extra.name
-                while any(fold_case(each.name) == fold_case(name) for each in fields):
-                    name += "_"
-                fields.append(extra.model_copy(update={"name": name}))
+                taken = _dotted_names(fields)
+                while taken & _dotted_names([extra]):
+                    extra = extra.model_copy(update={"name": extra.name + "_"})
+                fields.append(extra)
         return fields
 
     def _governed(self, raw: pl.Expr, source: NestedField, masks: Mapping[int, Node], frame: Frame) -> pl.Expr:
@@ -149,6 +149,10 @@ def _masked(value: pl.Expr, source: NestedField, masks: Mapping[int, Node], fram
     if source.field_id not in masks:
         return value
     return frame.mask(masks[source.field_id], Typed(value, type_)).expr
+
+
+def _dotted_names(fields: list[NestedField]) -> set[str]:
+    return set(map(fold_case, index_by_name(StructType(*fields))))
 
 
 def _rebuilt(struct: pl.Expr, fields: dict[str, pl.Expr]) -> pl.Expr:

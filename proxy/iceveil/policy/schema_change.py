@@ -41,15 +41,22 @@ def _alike(a: Restriction, b: Restriction) -> bool:
 
 
 def _problem(field_id: int, covered: set[Name], old: Columns, new: Columns) -> str | None:
+    parts = old.with_descendants([field_id])
     if not any(field_id in new.bearers(path) for path in covered):
         return "so the last schema that has it under that name must stay"
-    for inner in old.with_descendants([field_id]):
-        if {each.parent for each in new.history.get(inner, ())} - {each.parent for each in old.history[inner]}:
-            return "so no part of it can be moved into or out of a struct"
+    if any(_has_moved(each, old, new) for each in parts):
+        return "so no part of it can be moved into or out of a struct"
+    if not parts <= new.history.keys():
+        return "so the last schema that has each of its fields must stay"
     allowed = {_folded(path) for path in (*covered, *(each.path for each in old.history[field_id]))}
     if any(_folded(each.path) not in allowed for each in new.history[field_id]):
         return "so it cannot be renamed until the policy covers the new name"
     return None
+
+
+def _has_moved(field_id: int, old: Columns, new: Columns) -> bool:
+    parents = {each.parent for each in old.history[field_id]}
+    return any(each.parent not in parents for each in new.history.get(field_id, ()))
 
 
 def _folded(path: Name) -> Name:

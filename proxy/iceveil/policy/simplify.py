@@ -24,7 +24,7 @@ from iceveil.policy.tree import (
     operands,
     rewrite,
 )
-from iceveil.policy.typed import constant, evaluate
+from iceveil.policy.typed import constant, evaluate, polars_errors
 
 
 def simplify(node: Node, substitute: Callable[[Node], Node] = lambda node: node) -> Node:
@@ -59,7 +59,8 @@ def _truth(node: Node) -> Node:
     if not isinstance(node, Literal) or node.value is None or isinstance(node.type, BooleanType):
         return node
     try:
-        return evaluate(boolean(constant(node)))
+        with polars_errors():
+            return evaluate(boolean(constant(node)))
     except PolicyError as error:
         return Fault(str(error))
 
@@ -86,7 +87,8 @@ def _computed(node: Call) -> Node:
 @lru_cache(maxsize=16384)
 def _evaluate(name: str, args: tuple[Literal, ...]) -> Node:
     try:
-        return evaluate(apply(name, list(map(constant, args))))
+        with polars_errors():
+            return evaluate(apply(name, list(map(constant, args))))
     except PolicyError as error:
         return Fault(str(error))
 

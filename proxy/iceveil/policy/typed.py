@@ -5,6 +5,8 @@ operation that fails gives null and marks the row in `failed`, and the mark trav
 """
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -41,7 +43,7 @@ def derive(expr: pl.Expr, type_: t.IcebergType, *inputs: Typed, can_fail: bool =
     failed = None
     if can_fail or any(each.failed is not None for each in inputs):
         failed = expr.is_null()
-        for each in inputs:
+        for each in (each for each in inputs if each.literal is None or each.literal.value is None):
             failed &= each.expr.is_not_null() if each.failed is None else each.expr.is_not_null() | each.failed
     return Typed(expr, type_, failed, can_fail or any(each.adds_nulls for each in inputs))
 
@@ -52,11 +54,21 @@ def constant(literal: Literal) -> Typed:
     return Typed(expr, literal.type, adds_nulls=literal.value is None, literal=literal)
 
 
+@contextmanager
+def polars_errors() -> Iterator[None]:
+    """Drop Polars' message, which may quote a value."""
+    try:
+        yield
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, ValueError, OverflowError):
+        raise PolicyError("it cannot be computed with these types and constants") from None
+
+
 def evaluate(value: Typed) -> Literal:
     """Compute an expression that reads no column. Folding uses this, so it cannot disagree with a build."""
     if value.literal is not None:
         return value.literal
-    result, failed = pl.select(result=value.expr, failed=False if value.failed is None else value.failed).row(0)
+    with polars_errors():
+        result, failed = pl.select(result=value.expr, failed=False if value.failed is None else value.failed).row(0)
     if failed:
         raise PolicyError(f"a constant or one of the caller's values does not give a valid {type_name(value.type)}")
     return NULL if result is None else Literal(result, value.type)

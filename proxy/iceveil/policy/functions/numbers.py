@@ -1,5 +1,6 @@
 """Arithmetic. Integers and decimals are exact or fail; anything with a float in it is a double."""
 
+import math
 import operator
 from collections.abc import Callable
 from decimal import Decimal
@@ -58,8 +59,9 @@ def _multiply(a: Typed, b: Typed) -> Typed:
 
 
 def _quotient(dividend: pl.Expr, divisor: pl.Expr) -> pl.Expr:
-    # Polars divides by a scalar by multiplying with its reciprocal, which is off by a bit. So make it a column.
-    return dividend / pl.when(dividend.is_not_null() & (divisor != 0)).then(divisor)
+    # Polars divides by a scalar by multiplying with its reciprocal, so that 49 / 49 < 1. Adding zeros makes a column.
+    zeros = (dividend > math.inf).cast(pl.Float64)
+    return dividend / (pl.when(divisor != 0).then(divisor) + zeros)
 
 
 def _divide(a: Typed, b: Typed) -> Typed:
@@ -80,10 +82,16 @@ def _remainder(a: Typed, b: Typed) -> Typed:
     return _at_one_scale(lambda x, y: x.abs() % y.abs() * x.sign(), a, b)
 
 
-def _sign_change(change: Callable[[pl.Expr], pl.Expr], value: Typed) -> Typed:
+def _negate(value: Typed) -> Typed:
     if _are(INTEGERS, value):
-        return _exact(change(to_units(value, 0)), 0, value)
-    return derive(change(value.expr), value.type, value)
+        return _exact(big(0) - to_units(value, 0), 0, value)
+    return derive(-value.expr, value.type, value)
+
+
+def _abs(value: Typed) -> Typed:
+    if _are(INTEGERS, value):
+        return _exact(to_units(value, 0).abs(), 0, value)
+    return derive(value.expr.abs(), value.type, value)
 
 
 def _floor(value: Typed) -> Typed:
@@ -136,8 +144,8 @@ FUNCTIONS = {
     "/": Function(_divide, (number, number)),
     "TRINO /": Function(_divide_as_trino, (number, number)),
     "%": Function(_remainder, (number, number)),
-    "NEGATE": Function(partial(_sign_change, operator.neg), (number,)),
-    "abs": Function(partial(_sign_change, pl.Expr.abs), (number,)),
+    "NEGATE": Function(_negate, (number,)),
+    "abs": Function(_abs, (number,)),
     "floor": Function(_floor, (number,)),
     "ceil": Function(_ceil, (number,)),
     "round": Function(_round, (number, Known(integer, _digits)), optional=1),

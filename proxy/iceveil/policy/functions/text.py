@@ -71,6 +71,11 @@ def _replace(text: Typed, old: str, new: str = "") -> Typed:
     return derive(text.expr.str.replace_all(old, new, literal=True), STRING, text) if old else text
 
 
+def _trim_as_trino(method: str, text: Typed, characters: str | None = None) -> Typed:
+    """Trino trims all white space, and not only spaces."""
+    return _trim(method, text, characters)
+
+
 def _split_part(text: Typed, separator: str, position: int) -> Typed:
     part = text.expr.str.split(separator).list.get(position - (position > 0), null_on_oob=True)
     return derive(pl.when(text.expr.is_not_null()).then(part.fill_null("")), STRING, text)
@@ -175,9 +180,7 @@ FUNCTIONS = {
     "right": Function(_right, (string, integer)),
     **{name: Function(partial(_trim, method), (string, _TEXT), optional=1) for name, method in _TRIMS.items()},
     **{
-        f"TRINO {name}": Function(
-            partial(lambda m, text, chars=None: _trim(m, text, chars), method), (string, _TEXT), 1
-        )
+        f"TRINO {name}": Function(partial(_trim_as_trino, method), (string, _TEXT), optional=1)
         for name, method in _TRIMS.items()
     },
     "concat": Function(_concat, (string,), variadic=True),

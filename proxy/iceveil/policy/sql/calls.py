@@ -6,9 +6,11 @@ from difflib import get_close_matches
 from pyiceberg import types as t
 
 from iceveil.api import ExpressionError
+from iceveil.policy.casts import is_untyped_null
 from iceveil.policy.compiler import public_name
 from iceveil.policy.context import CONTEXT_ARITY, TAG_FUNCTIONS
 from iceveil.policy.functions import FUNCTIONS, Known
+from iceveil.policy.functions.signature import string
 from iceveil.policy.tree import NULL, Call, Literal, Node, PolicyError, call, is_null, reads_data
 from iceveil.policy.typed import constant
 
@@ -74,7 +76,21 @@ def checked_call(name: str, args: tuple[Node, ...], *, trino: bool = False) -> C
     for position, argument in enumerate(args):
         if isinstance(parameter := function.parameter(position), Known):
             _check_known(parameter, argument, f"argument {position + 1} of {public_name(name)}")
+    if function.parameters[0] is string:
+        _try_on_nulls(name, args)
     return Call(name, args)
+
+
+def _try_on_nulls(name: str, args: tuple[Node, ...]) -> None:
+    """Some arguments are only wrong together, as a pattern and its escape character can be."""
+    function = FUNCTIONS[name]
+    values = [constant(arg if isinstance(arg, Literal) else NULL) for arg in args]
+    if any(isinstance(function.parameter(i), Known) and is_untyped_null(value) for i, value in enumerate(values)):
+        return
+    try:
+        function.build(*(function.parameter(i)(value) for i, value in enumerate(values)))
+    except PolicyError as error:
+        raise ExpressionError(f"in {public_name(name)}, {error}") from None
 
 
 def _check_known(parameter: Known, argument: Node, place: str) -> None:

@@ -97,7 +97,7 @@ def _alternatives(query: _Query, terms: tuple[Node, ...]) -> list[tuple[Node, ..
     """Multiply out each OR that reads both tables: a row passes A AND (B OR C) if it passes A AND B or A AND C."""
     found: list[tuple[Node, ...]] = [()]
     for term in terms:
-        options = [(term,)]
+        options: list[tuple[Node, ...]] = [(term,)]
         if isinstance(term, Call) and term.name == "OR" and len(query.sides(term)) == 2:
             options = [each for option in term.args for each in _alternatives(query, operands(option, "AND"))]
         found = [(*start, *option) for start in found for option in options]

@@ -1,0 +1,93 @@
+import pickle
+from uuid import UUID
+
+import pytest
+from pyiceberg.expressions import GreaterThanOrEqual, In, LessThanOrEqual
+
+from iceveil.policy import MappingTable
+from tests.policy.kit import arrow, caller, columns, mapping, mask, read, resolved, row_filter, run, schema_of, table_of
+
+FIELDS = columns(id="long", region="string")
+TABLE = table_of(FIELDS)
+ROWS = [(1, "EU"), (2, "US"), (3, None)]
+GRANT_FIELDS = columns(who="string", region="string", n="int")
+MINE = row_filter("region IN (SELECT DISTINCT e.region FROM gov.e e WHERE e.who = current_user())")
+
+
+def grants(*rows):
+    return {("gov", "e"): mapping(GRANT_FIELDS, rows)}
+
+
+def test_the_fingerprint_changes_only_with_this_callers_values():
+    def redaction(*rows, user="ana"):
+        return resolved(TABLE, MINE, who=caller(user=user), mappings=grants(*rows)).redaction
+
+    before = redaction(("ana", "EU", 1), ("ana", "US", 1))
+    assert before == redaction(("bo", "X", 1), ("ana", "US", 2), ("ana", "EU", 1), ("ana", "EU", 3), ("ana", None, 1))
+    assert before.fingerprint == redaction(("bo", "US", 1), ("bo", "EU", 1), user="bo").fingerprint
+    assert before.fingerprint != redaction(("ana", "EU", 1)).fingerprint
+    assert before.compile(schema_of(FIELDS)).may_keep == In("region", {"EU", "US"})
+
+
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "current_user() IN (SELECT who FROM gov.e)",
+        "EXISTS (SELECT 1 FROM gov.e)",
+        "EXISTS (SELECT 1 FROM gov.e WHERE is_role_in_session(who) AND (e.region = region OR e.region = '*'))",
+        "region NOT IN (SELECT region FROM gov.e WHERE n > 1)",
+    ],
+)
+def test_a_mapping_table_can_exempt_a_caller(sql):
+    assert resolved(TABLE, row_filter(sql), who=caller("ana"), mappings=grants(("ana", "*", 1))).applied == ()
+
+
+def test_a_mask_can_look_up_its_own_value():
+    policy = mask("region", "CASE WHEN EXISTS (SELECT 1 FROM gov.e WHERE e.region = val) THEN val ELSE '*' END")
+    assert read(FIELDS, ROWS, policy, mappings=grants(("ana", "EU", 1))) == [(1, "EU"), (2, "*"), (3, "*")]
+
+
+def test_uuids_are_matched():
+    fields, rows = columns(u="uuid"), [(UUID(int=1).bytes,), (UUID(int=2).bytes,)]
+    policy = row_filter("u IN (SELECT u FROM gov.e)")
+    assert read(fields, rows, policy, mappings={("gov", "e"): mapping(fields, rows[1:])}) == rows[1:]
+
+
+def test_a_row_whose_key_cannot_be_computed_is_withheld():
+    policy = row_filter("NOT EXISTS (SELECT 1 FROM gov.e WHERE e.n = CAST(code AS INT))")
+    assert read(
+        columns(id="long", code="string"), [(1, "1"), (2, "2"), (3, "x")], policy, mappings=grants(("ana", "EU", 1))
+    ) == [(2, "2")]
+
+
+def unreadable(names):
+    raise OSError("secret")
+
+
+@pytest.mark.parametrize(
+    ("sql", "mappings", "cause"),
+    [
+        (MINE.expression, {}, "gov.e is missing"),
+        (MINE.expression, {("gov", "e"): MappingTable("1", schema_of(GRANT_FIELDS), unreadable)}, "cannot be read"),
+        ("id IN (SELECT id FROM gov.e)", None, "no column id"),
+        ("id IN (SELECT who FROM gov.e)", None, "do not go together"),
+        ("id NOT IN (SELECT CAST(who AS INT) FROM gov.e)", None, "cannot be computed"),
+        ("EXISTS (SELECT 1 FROM gov.e WHERE e.who = region)", None, "either table"),
+    ],
+)
+def test_a_subquery_that_cannot_be_reduced_is_a_fault_unless_it_is_shadow(sql, mappings, cause, caplog):
+    mappings = grants(("secret", "EU", 1)) if mappings is None else mappings
+    fault = resolved(TABLE, row_filter(sql), mappings=mappings).fault
+    assert cause in fault
+    assert "secret" not in fault + caplog.text
+    shadow = resolved(TABLE, row_filter(sql, shadow=True), mappings=mappings)
+    assert (shadow.applied, shadow.fault, shadow.shadow_fault) == ((), None, fault)
+
+
+def test_a_hundred_thousand_values():
+    many = {("gov", "e"): mapping(columns(n="int"), [(2 * i,) for i in range(100_000)])}
+    resolution = resolved(TABLE, row_filter("id IN (SELECT n FROM gov.e)"), mappings=many)
+    assert resolution.evaluations[0].folded.endswith("38 /* and 99980 more */)")
+    program = pickle.loads(pickle.dumps(resolution.redaction)).compile(schema_of(FIELDS))
+    assert run(program, arrow(FIELDS, [(199_997, "a"), (199_998, "b"), (200_000, "c")])).rows() == [(199_998, "b")]
+    assert program.may_keep == GreaterThanOrEqual("id", 0) & LessThanOrEqual("id", 199_998)
