@@ -8,6 +8,7 @@ list_files(table.source, None, table.schema)
 
 import copy
 import io
+import itertools
 import json
 import math
 import uuid
@@ -279,7 +280,10 @@ class LocalTable:
 
 def avro_schema(schema: Schema) -> dict:
     """The Avro form of an Iceberg schema, with its field ids."""
-    return AvroSchemaConversion().iceberg_to_avro(schema, "row")
+    # PyIceberg gives no name to a struct inside a map.
+    names = (f"unnamed{number}" for number in itertools.count())
+    text = json.dumps(AvroSchemaConversion().iceberg_to_avro(schema, "row"))
+    return json.loads(text, object_hook=lambda node: {"name": next(names)} | node if "fields" in node else node)
 
 
 def _write_avro(path, schema, records, header):

@@ -26,7 +26,7 @@ class AvroFile:
             # A block, between its count and a zero, is an Avro array: one call decodes all of it.
             data = io.BytesIO()
             fastavro.schemaless_writer(data, "long", block.num_records)
-            size = data.write(cast(io.BytesIO, block.bytes_).getvalue())
+            size = data.write(cast(Any, block).bytes_.getvalue())
             data.write(b"\0")
             data.seek(0)
             yield cast(dict[str, Any], fastavro.schemaless_reader(data, self._block_schema))["records"], size

@@ -8,6 +8,7 @@ import pyarrow.orc
 import pyarrow.parquet as pq
 
 from iceveil.source.cache import MIB
+from iceveil.source.faults import Unreadable
 
 _FETCH_BYTES = 64 * MIB
 _BATCH_BYTES = 16 * MIB
@@ -84,10 +85,18 @@ class OrcRows:
             return
         names = [self.fields[position].name for position in positions]
         for index in range(self._orc.nstripes):
-            stripe = self._orc.read_stripe(index, names).select(names)
+            stripe = self._stripe(index, names)
             for start in range(0, stripe.num_rows, _BATCH_ROWS):
                 batch = stripe.slice(start, _BATCH_ROWS)
                 yield batch.num_rows, batch.columns
+
+    def _stripe(self, index: int, names: list[str]) -> pa.RecordBatch:
+        try:
+            return self._orc.read_stripe(index, names).select(names)
+        except pa.ArrowInvalid as error:
+            if str(error).startswith("ORC timestamp"):
+                raise Unreadable("an ORC timestamp outside the years 1677 to 2262 is not supported") from None
+            raise
 
 
 def _counts(rows: int) -> Iterator[tuple[int, list[pa.Array]]]:

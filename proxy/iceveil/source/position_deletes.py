@@ -1,5 +1,6 @@
 """Reads position delete files and deletion vectors."""
 
+import sys
 import zlib
 from array import array
 from collections import defaultdict
@@ -30,7 +31,7 @@ _VECTOR_MAGIC = bytes.fromhex("d1d33964")
 
 def bitmap_bytes(bitmap: AbstractBitMap) -> int:
     """Roughly the room that a bitmap takes."""
-    return 200 + bitmap.__sizeof__()
+    return 200 + sys.getsizeof(bitmap)
 
 
 _by_data_file: SizedCache[dict[str, BitMap]] = SizedCache(

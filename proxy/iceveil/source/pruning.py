@@ -1,6 +1,5 @@
 """Leaves out the manifests and files that cannot hold a matching row. When in doubt, a file stays."""
 
-from collections import Counter
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -22,10 +21,7 @@ Tree = bool | Check | tuple[bool, "Tree", "Tree"]
 class Pruner:
     def __init__(self, schema: Schema, may_match: ex.BooleanExpression, specs: Specs) -> None:
         self._specs = specs
-        fields = [(".".join(path), field) for path, field in struct_fields(schema)]
-        # A column `a.b` beside a struct `a` with a field `b`: the expression could mean either.
-        uses = Counter(name for name, _ in fields)
-        self._fields = {name: field for name, field in fields if uses[name] == 1}
+        self._fields = {".".join(path): field for path, field in struct_fields(schema)}
         self._top_level = {field.field_id for field in schema.fields}
         self._tree = self._compile(may_match, negated=False)
         self._manifest_tests: dict[int, Test[Manifest]] = {}

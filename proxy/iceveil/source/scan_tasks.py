@@ -19,7 +19,7 @@ _EPOCH = datetime.combine(date(1970, 1, 1), datetime.min.time())
 
 
 def rest_scan_tasks(source: Source, files: Sequence[SourceFile]) -> dict[str, Any]:
-    """The `file-scan-tasks` and `delete-files` of a plan. It names source files: never give it to a restricted caller."""
+    """The `file-scan-tasks` and `delete-files` of a plan. Never for a restricted caller: it names source files."""
     specs = Specs(source.table)
     source_ids = {field.source_id for spec in specs.values() for field in spec if field.source_id is not None}
     columns = {f.field_id: f.field_type for _, f in struct_fields(select_ids(source.table, None, source_ids))}

@@ -119,8 +119,8 @@ def _unite_fields(then: list[Json], now: list[Json]) -> list[Json]:
     for field in now:
         if old := older.pop(field["id"], None):
             required = field["required"] and old["required"]
-            # REPLACE TABLE may give an id another type, which today's default would not fit.
-            base = field if old["type"] == field["type"] or not isinstance(old["type"], str) else old
+            # Today's default may not fit a type that has changed.
+            base = field if _kind(old["type"]) == _kind(field["type"]) else old
             kind = _unite_types(old["type"], field["type"])
             fields.append({**base, "name": field["name"], "type": kind, "required": required})
         else:
