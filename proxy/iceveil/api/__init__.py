@@ -10,7 +10,7 @@ click command.
 """
 
 from iceveil.api.audit import AuditRecord, AuditSink, Outcome
-from iceveil.api.commands import Deployment, pass_deployment
+from iceveil.api.commands import Deployment, config_option, pass_deployment
 from iceveil.api.context import Context
 from iceveil.api.errors import (
     BadRequest,
@@ -113,6 +113,7 @@ __all__ = [
     "Unauthenticated",
     "Unavailable",
     "Url",
+    "config_option",
     "did_you_mean",
     "fold_case",
     "format_name",

@@ -12,6 +12,15 @@ from iceveil.api.options import Options
 O = TypeVar("O", bound=Options)  # noqa: E741
 
 
+config_option = click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    envvar="ICEVEIL_CONFIG",
+    default="iceveil.yaml",
+    help="The configuration file. Default: $ICEVEIL_CONFIG, then ./iceveil.yaml.",
+)
+
+
 class Deployment(Protocol):
     @property
     def public_url(self) -> str: ...
@@ -26,13 +35,7 @@ def pass_deployment(command: Callable[..., None]) -> Callable[..., None]:
     The file is read when the `Deployment` is first used. `iceveil` prints a `ConfigError` and exits with 2.
     """
 
-    @click.option(
-        "--config",
-        type=click.Path(path_type=Path),
-        envvar="ICEVEIL_CONFIG",
-        default="iceveil.yaml",
-        help="The configuration file. Default: $ICEVEIL_CONFIG, then ./iceveil.yaml.",
-    )
+    @config_option
     @wraps(command)
     def with_deployment(config: Path, **arguments: Any) -> None:
         open_deployment: Callable[[Path], Deployment] = click.get_current_context().obj

@@ -145,6 +145,8 @@ class Change:
     table: Table | None = None
     """None if the table does not exist yet, as in the commit that ends a staged create."""
     destination: Resource | None = None
+    others: tuple["Change", ...] = ()
+    """In a transaction, the changes to its other tables."""
 
 
 @runtime_checkable

@@ -42,7 +42,9 @@ class Catalog:
         self._http = http
         self._base = str(URL(upstream.uri)).rstrip("/")
         self.own = make_signer(upstream.auth, upstream.uri, http, upstream.headers)
-        self.reader = upstream.read_auth and make_signer(upstream.read_auth, upstream.uri, http, upstream.headers)
+        self.reader = (
+            make_signer(upstream.read_auth, upstream.uri, http, upstream.headers) if upstream.read_auth else None
+        )
 
     async def send(
         self,

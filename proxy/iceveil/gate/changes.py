@@ -5,10 +5,37 @@ from collections.abc import Iterator, Sequence
 from iceveil.api import BadRequest, Json, Privilege, Table
 
 _WRITES = frozenset(
-    ["add-snapshot", "set-snapshot-ref", "remove-snapshots", "remove-snapshot-ref", "set-statistics", "remove-statistics", "set-partition-statistics", "remove-partition-statistics", "add-encryption-key", "remove-encryption-key"]
+    {
+        "add-snapshot",
+        "set-snapshot-ref",
+        "remove-snapshots",
+        "remove-snapshot-ref",
+        "set-statistics",
+        "remove-statistics",
+        "set-partition-statistics",
+        "remove-partition-statistics",
+        "add-encryption-key",
+        "remove-encryption-key",
+    }
 )
 _ALTERS = frozenset(
-    ["assign-uuid", "upgrade-format-version", "add-schema", "set-current-schema", "remove-schemas", "add-spec", "set-default-spec", "remove-partition-specs", "add-sort-order", "set-default-sort-order", "set-location", "set-properties", "remove-properties", "add-view-version", "set-current-view-version"]
+    {
+        "assign-uuid",
+        "upgrade-format-version",
+        "add-schema",
+        "set-current-schema",
+        "remove-schemas",
+        "add-spec",
+        "set-default-spec",
+        "remove-partition-specs",
+        "add-sort-order",
+        "set-default-sort-order",
+        "set-location",
+        "set-properties",
+        "remove-properties",
+        "add-view-version",
+        "set-current-view-version",
+    }
 )
 _PATH_PROPERTIES = frozenset({"location", "location_uri", "path", "default-base-location", "metadata_location"})
 

@@ -73,7 +73,7 @@ class Identities:
                 raise Unauthenticated(f"The credential {who.credential_id} was revoked or has expired")
 
     def delegate(self, actor: Session, user: str) -> Session:
-        """A session for `user` that has none of the actor's roles, tags or standing with the catalog. `resume` checks it."""
+        """A session for `user`, with none of the actor's roles, tags or catalog token. `resume` checks the leave."""
         who = actor.principal
         if who.actor is not None:
             raise Refusal(f"A session that acts for {who.user} cannot act for someone else")

@@ -59,7 +59,7 @@ class ReadGate:
         verdict = await self.judge.judge(caller.policies, caller.asks(resource, _READ_WRITE), caller.listing)
         enforce(caller.entry, verdict, None, verdict.refusal_to_touch())
         lender = self._lender(caller, verdict)
-        return lender and Relay(caller, caller.warehouse.path_of(resource), self.catalog, lender)
+        return Relay(caller, caller.warehouse.path_of(resource), self.catalog, lender) if lender else None
 
     def namespaces(self, caller: Caller) -> Relay:
         """Anyone may ask; `is_listed` decides what they are shown."""

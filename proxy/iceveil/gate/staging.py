@@ -30,7 +30,7 @@ class Staging:
             return dict(orjson.loads(note))
         # Another replica staged it. Staging creates nothing, so the catalog can be asked again.
         schema = next((update["schema"] for update in updates_of(commit, "add-schema")), None)
-        request = {"name": resource.name[-1], "schema": schema, "stage-create": True, "properties": {}}
+        request: Json = {"name": resource.name[-1], "schema": schema, "stage-create": True, "properties": {}}
         path = caller.warehouse.path_of(caller.resource(resource.name[:-1], "namespace")) + "/tables"
         reply = await self.catalog.send(caller.signer, "POST", path, body=orjson.dumps(request))
         return _placement((await parse_loaded(reply)).table.metadata)

@@ -56,6 +56,5 @@ def open_key(sealer: Sealer, token: str) -> StorageKey | None:
     claims = open_ticket(sealer, _PURPOSE, token)
     if claims is None:
         return None
-    return StorageKey(
-        **claims | {"token": token, "table": tuple(claims["table"]), "session": Session.from_claims(claims["session"])}
-    )
+    claims |= {"token": token, "table": tuple(claims["table"]), "session": Session.from_claims(claims["session"])}
+    return StorageKey(**claims)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from iceveil.api import Change, Json, Privilege, Refusal, Resource, Table
@@ -53,22 +53,26 @@ class WriteGate:
         # Loaded all the same: some catalogs answer a create of an existing table with that table.
         table, verdict = await self._open(caller, resource, is_new=True, shape=shape)
         _require(verdict, needed)
-        body = await self._review(caller, kind, resource, body, table)
+        body = await caller.policies.review(_change(caller, kind, resource, body, table))
         namespace = caller.warehouse.path_of(caller.resource(resource.name[:-1], "namespace"))
         return Creation(await self._announce(caller, namespace), body, may_hold_credentials(caller, verdict))
 
     async def commit(self, caller: Caller, resource: Resource, body: Json) -> tuple[Relay, Json]:
-        checked = await self._check_commit(caller, resource, body)
+        checked = await caller.policies.review(await self._check_commit(caller, resource, body))
         return await self._announce(caller, caller.warehouse.path_of(resource)), checked
 
     async def transaction(self, caller: Caller, commits: Sequence[tuple[Resource, Json]]) -> tuple[Relay, list[Json]]:
-        checked = [await self._check_commit(caller, resource, body) for resource, body in commits]
+        allowed = [await self._check_commit(caller, resource, body) for resource, body in commits]
+        checked = [
+            await caller.policies.review(replace(change, others=tuple(c for c in allowed if c is not change)))
+            for change in allowed
+        ]
         return await self._announce(caller, caller.warehouse.path("transactions", "commit")), checked
 
     async def drop(self, caller: Caller, resource: Resource, needed: frozenset[Privilege]) -> Relay:
         table, verdict = await self._open(caller, resource)
         _require(verdict, needed)
-        await self._review(caller, "drop", resource, {}, table)
+        await caller.policies.review(_change(caller, "drop", resource, {}, table))
         return await self._announce(caller, caller.warehouse.path_of(resource))
 
     async def rename(self, caller: Caller, source: Resource, destination: Resource, body: Json) -> Relay:
@@ -78,7 +82,8 @@ class WriteGate:
         refusal = after.refusal_by_denial() or after.refusal_without(MANAGE) or after.refusal_as_restricted()
         enforce(caller.entry, after, table, refusal or _refusal_to_move(before, after), is_write=True)
         if table:
-            await self._review(caller, "rename", source, body, table, destination)
+            change = _change(caller, "rename", source, body, table)
+            await caller.policies.review(replace(change, destination=destination))
         return await self._announce(caller, caller.warehouse.path(f"{source.kind}s", "rename"))
 
     async def alter(self, caller: Caller, resource: Resource, needed: frozenset[Privilege], *, is_new: bool) -> Relay:
@@ -97,7 +102,7 @@ class WriteGate:
         _require(verdict, MANAGE if may_hold_credentials(caller, verdict) else MANAGE | {Privilege.WRITE})
         return Relay(caller, path, self.catalog, caller.signer)
 
-    async def _check_commit(self, caller: Caller, resource: Resource, body: Json) -> Json:
+    async def _check_commit(self, caller: Caller, resource: Resource, body: Json) -> Change:
         is_new = changes.is_creation(body)
         first = changes.schemas_after(body, None) if is_new else None
         table, verdict = await self._open(caller, resource, is_new=is_new, shape=first and changes.shape_of(first[1]))
@@ -111,7 +116,7 @@ class WriteGate:
         _require(verdict, changes.privileges_to_commit(body, before, self.catalog.upstream.extra_locations))
         if table and (after := changes.schemas_after(body, table)):
             await asyncio.to_thread(check_schema_change, verdict.restrictions, table, *after)
-        return await self._review(caller, "commit", resource, body, table)
+        return _change(caller, "commit", resource, body, table)
 
     async def _open(
         self, caller: Caller, resource: Resource, *, is_new: bool = False, shape: Table | None = None
@@ -142,23 +147,19 @@ class WriteGate:
             raise failed_load(failure, verdict, caller.signer)
         return table, verdict
 
-    async def _review(
-        self,
-        caller: Caller,
-        kind: Literal["create", "register", "commit", "rename", "drop"],
-        resource: Resource,
-        body: Json,
-        table: Table | None,
-        destination: Resource | None = None,
-    ) -> Json:
-        change = Change(
-            kind=kind, principal=caller.principal, resource=resource, body=body, table=table, destination=destination
-        )
-        return await caller.policies.review(change)
-
     async def _announce(self, caller: Caller, path: str) -> Relay:
         await self.audit.announce(caller.entry)
         return Relay(caller, path, self.catalog, caller.signer)
+
+
+def _change(
+    caller: Caller,
+    kind: Literal["create", "register", "commit", "rename", "drop"],
+    resource: Resource,
+    body: Json,
+    table: Table | None,
+) -> Change:
+    return Change(kind=kind, principal=caller.principal, resource=resource, body=body, table=table)
 
 
 def _require(verdict: Verdict, needed: frozenset[Privilege]) -> None:

@@ -11,7 +11,22 @@ from iceveil.rest.responses import json_response
 from iceveil.rest.routes import Access, Operation
 
 _KEYS = frozenset(
-    ["namespace-separator", "rest-page-size", "rest-metrics-reporting-enabled", "view-endpoints-supported", "clients", "client.region", "s3.region", "s3.endpoint", "s3.path-style-access", "s3.force-virtual-addressing", "s3.cross-region-access-enabled", "gcs.project-id", "gcs.service.host", "adls.account-name"]
+    {
+        "namespace-separator",
+        "rest-page-size",
+        "rest-metrics-reporting-enabled",
+        "view-endpoints-supported",
+        "clients",
+        "client.region",
+        "s3.region",
+        "s3.endpoint",
+        "s3.path-style-access",
+        "s3.force-virtual-addressing",
+        "s3.cross-region-access-enabled",
+        "gcs.project-id",
+        "gcs.service.host",
+        "adls.account-name",
+    }
 )
 _KEY_PREFIXES = ("table-default.write.", "table-override.write.", "table-default.format-", "table-override.format-")
 # Restricted callers read from an S3 endpoint, whatever holds the table.

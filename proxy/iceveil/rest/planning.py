@@ -11,6 +11,7 @@ import orjson
 from aiohttp import web
 
 from iceveil.api import Json, Refusal
+from iceveil.config.settings import Limits
 from iceveil.copies import Scan, parse_scan, selected_fields, source_filter
 from iceveil.gate.permits import Governed, Passage
 from iceveil.rest import relayed_plans, shapes
@@ -23,6 +24,7 @@ from iceveil.source import Source, list_appended, list_files, resolve_snapshot, 
 
 _ROW_ADDRESSES = frozenset({"_file", "_pos", "_row_id", "_last_updated_sequence_number"})
 _POLL_HOLD_SECONDS = 45
+_SHORT_REQUEST_BYTES = 4096
 _PAGE_FILES = 5000
 _PAGE_FILTER_BYTES = 4 << 20
 
@@ -38,7 +40,7 @@ class Planner:
         permit = await call.gate.read.table(call.caller, call.target, needs_keys=True)
         if isinstance(permit, Passage) and call.caller.warehouse.offers(Operation.PlanTableScan.endpoint):
             return await relayed_plans.plan(call, permit, body)
-        scan = _accept_scan(call, permit, body)
+        scan = await _accept_scan(call, permit, body)
         plan_id = await issue_plan(call, permit, {"request": body, "head": _head(permit)})
         wait = call.gate.settings.limits.plan_wait if _can_poll(call.request) else None
         return await self._answer(call, permit, plan_id, scan, wait)
@@ -50,7 +52,7 @@ class Planner:
         if await call.gate.stash.is_flagged(plan_id):
             call.caller.entry.properties["plan_status"] = "CANCELLED"
             return json_response({"status": "cancelled"})
-        scan = _accept_scan(call, permit, plan["request"])
+        scan = await _accept_scan(call, permit, plan["request"])
         if plan["head"] != _head(permit) and scan.snapshot_id is None and scan.end_snapshot_id is None:
             scan = replace(scan, snapshot_id=plan["head"])
         # Held open, because Java gives up after ten polls.
@@ -112,24 +114,30 @@ def _can_poll(request: web.BaseRequest) -> bool:
     return is_java or "duckdb" in request.headers.get("User-Agent", "").lower()
 
 
-def _accept_scan(call: Call, permit: Permit, body: Json) -> Scan:
-    scan = parse_scan(body, call.gate.settings.limits)
+async def _accept_scan(call: Call, permit: Permit, body: Json) -> Scan:
+    examine = partial(_examine, permit, body, call.gate.settings.limits)
+    is_short = call.request.method == "POST" and call.request.content.total_bytes < _SHORT_REQUEST_BYTES
+    scan, fields = examine() if is_short else await asyncio.to_thread(examine)
     entry = call.caller.entry
+    entry.accessed[-1]["columns"] = [{"columnId": number, "columnName": name} for number, name in fields]
     entry.properties |= {
         "case_sensitive": scan.case_sensitive,
         "use_snapshot_schema": scan.use_snapshot_schema,
         "snapshot_id": scan.snapshot_id or scan.end_snapshot_id or _head(permit),
     }
-    own_columns = {field["name"].lower() for schema in permit.table.schemas for field in schema["fields"]}
-    if isinstance(permit, Governed) and (
-        addresses := {name.lower() for name in scan.select or ()} & _ROW_ADDRESSES - own_columns
-    ):
-        why = f"A scan of {' and '.join(sorted(addresses))} is how MERGE, UPDATE and DELETE begin"
-        raise Refusal(f"{permit.refusal_to_write().message}. {why}")
-    wanted = scan.select and tuple(name for name in scan.select if name.lower() not in _ROW_ADDRESSES - own_columns)
-    fields = selected_fields(permit.table, permit.verdict.resolution.redaction, replace(scan, select=wanted))
-    entry.accessed[-1]["columns"] = [{"columnId": number, "columnName": name} for number, name in fields]
     return scan
+
+
+def _examine(permit: Permit, body: Json, limits: Limits) -> tuple[Scan, list[tuple[int, str]]]:
+    """The scan, and the columns that it reads."""
+    scan = parse_scan(body, limits)
+    reserved = _ROW_ADDRESSES - {field["name"].lower() for schema in permit.table.schemas for field in schema["fields"]}
+    addresses = sorted(name for name in scan.select or () if name.lower() in reserved)
+    if addresses and isinstance(permit, Governed):
+        why = f"A scan of {' and '.join(addresses)} is how MERGE, UPDATE and DELETE begin"
+        raise Refusal(f"{permit.refusal_to_write().message}. {why}")
+    scan = replace(scan, select=scan.select and tuple(name for name in scan.select if name not in addresses))
+    return scan, selected_fields(permit.table, permit.verdict.resolution.redaction, scan)
 
 
 async def _pages(permit: Permit, scan: Scan) -> list[Json]:

@@ -27,7 +27,7 @@ def error_response(refusal: Refusal, query_id: str, *, on_manifest_list: bool) -
         # DuckDB takes either as a sign to load the table again, and hangs.
         status = 400
     message = escape(_NOT_IN_XML.sub("?", f"{refusal.message} (query_id {query_id})"))
-    error = f"<Error><Code>{code}</Code><Message>{message}</Message><RequestId>{query_id}</RequestId></Error>"
-    headers = {"x-amz-request-id": query_id} | ({"Retry-After": "2"} if status == 503 else {})
+    error = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+    headers = {"Retry-After": "2"} if status == 503 else {}
     text = '<?xml version="1.0" encoding="UTF-8"?>' + error
     return web.Response(status=status, text=text, content_type="application/xml", headers=headers)

@@ -15,13 +15,13 @@ log = logging.getLogger(__name__)
 Contexts = Callable[[PluginSpec], Context]
 
 
-async def start_plugins(specs: Sequence[PluginSpec], contexts: Contexts, timeout: float) -> list[Running[Any]]:
+async def start_plugins(specs: Sequence[PluginSpec], contexts: Contexts, patience: float) -> list[Running[Any]]:
     """All or none. Raises `ConfigError` with the problems of every one."""
     started: list[Running[Any]] = []
     problems: list[Problem] = []
     for spec in specs:
         with collecting(problems):
-            started.append(Running(spec.group, spec.name, await _start(spec, contexts(spec)), timeout))
+            started.append(Running(spec.group, spec.name, await _start(spec, contexts(spec)), patience))
     if problems:
         await close_plugins(started)
         raise ConfigError(problems)

@@ -64,7 +64,7 @@ async def serve(config: Config, sockets: Sockets, parent: int | None = None) -> 
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(signal_number, stop.set)
     if parent is not None:
-        loop.add_reader(parent, lambda: (loop.remove_reader(parent), stop.set()))
+        loop.add_reader(parent, _orphaned, parent, stop)
     async with open_runtime(config) as runtime:
         await _open_store(runtime)
         reloader = Reloader(runtime)
@@ -85,6 +85,11 @@ async def serve(config: Config, sockets: Sockets, parent: int | None = None) -> 
         await data.cleanup()
         watching.cancel()
         await admin.cleanup()
+
+
+def _orphaned(parent: int, stop: asyncio.Event) -> None:
+    asyncio.get_running_loop().remove_reader(parent)
+    stop.set()
 
 
 async def _open_store(runtime: Runtime) -> None:

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: demo test lint unit interop interop-full deploy-test fuzz bench constraints
+
+demo: $(INSTALLED)  ## The whole story, on an embedded catalog
+	$(BIN)/iceveil demo
+
+test: lint unit  ## Everything that needs no outside program
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+unit: $(INSTALLED)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+
+interop: $(INSTALLED)  ## Real catalogs, Spark 3.5 and the Python engines; fetches what it needs
+	$(BIN)/pytest -q tests/interop -m "not full"
+
+interop-full: $(INSTALLED)  ## Those, and every other engine and version
+	$(BIN)/pytest -q tests/interop
+
+deploy-test: $(INSTALLED)  ## The image, Kubernetes, alert rules, replicas and Ray; the image needs root
+	$(BIN)/pip install -q -c constraints.txt -e ".[ray]"
+	$(BIN)/pytest -q tests/deploy
+
+fuzz: $(INSTALLED)  ## The property tests, with many more examples
+	HYPOTHESIS_PROFILE=long $(BIN)/pytest -q -m hypothesis --timeout 0 -n auto
+
+bench: $(INSTALLED)  ## The figures of docs/performance.md
+	$(BIN)/python -m tests.benchmarks
+
+constraints:  ## Pin the newest versions that work together
+	uv pip compile -q --universal --python-version 3.11 --all-extras --no-header --no-annotate -o constraints.txt pyproject.toml
+
+$(INSTALLED): pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e ".[dev]"
+	touch $@

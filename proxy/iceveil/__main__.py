@@ -1,0 +1,6 @@
+"""`python -m iceveil`."""
+
+from iceveil.cli.main import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,21 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.catalog import Catalog
+from tests.support.deployment import OFFLINE_AWS
+
+# No S3 client may look for keys or a region beyond this machine.
+os.environ.update(OFFLINE_AWS)
+
+_PATIENT = {"deadline": None, "suppress_health_check": list(HealthCheck)}
+settings.register_profile("quick", max_examples=100, derandomize=True, database=None, **_PATIENT)
+settings.register_profile("long", max_examples=10_000, **_PATIENT)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+
+@pytest.fixture
+def catalog(tmp_path):
+    with Catalog(tmp_path / "catalog") as running:
+        yield running

@@ -1,0 +1,220 @@
+"""A real `iceveil serve` on loopback, and the clients that tests reach it with."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from urllib.parse import quote
+
+import jwt
+import requests
+import yaml
+from botocore.auth import S3SigV4Auth
+from botocore.awsrequest import AWSRequest
+from botocore.credentials import Credentials
+from prometheus_client.parser import text_string_to_metric_families
+from pyiceberg.catalog.rest import RestCatalog
+
+from iceveil.cli.demo.servers import free_port, start_proxy
+from tests.support.issuer import SigningKey
+
+ISSUER = "https://issuer.example.com"
+SECRET = "test-secret-0123456789-0123456789-abc"
+HASH_KEY = "test-hash-key-0123456789-0123456789"
+JWT_ENTRY = {
+    "plugin": "jwt",
+    "issuer": ISSUER,
+    "audience": "iceveil",
+    "public_key_file": "issuer.pem",
+    "claims": {"user": "sub", "roles": "roles", "tags": {"dept_code": "dept_code"}},
+}
+OFFLINE_AWS = {
+    "AWS_EC2_METADATA_DISABLED": "true",
+    "AWS_REGION": "us-east-1",
+    "AWS_ACCESS_KEY_ID": "dummy",
+    "AWS_SECRET_ACCESS_KEY": "dummy",
+}
+KEY = SigningKey()
+
+
+def sign_jwt(user, *roles, lifetime=3600, **claims):
+    claims = {"iss": ISSUER, "aud": "iceveil", "sub": user, "roles": roles, "exp": time.time() + lifetime} | claims
+    return jwt.encode(claims, KEY.private, KEY.algorithm)
+
+
+def eventually(check, seconds=30):
+    """Wait for `check()` to be true, and return its value."""
+    deadline = time.monotonic() + seconds
+    while not (value := check()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
+
+
+def merged(base, changes):
+    both = {key: merged(base[key], value) for key, value in changes.items() if isinstance(base.get(key), dict)}
+    return base | changes | both
+
+
+class Deployment:
+    """Use it in a `with` block. `settings` are laid over a working iceveil.yaml; `files` are written beside it."""
+
+    def __init__(self, directory, upstream_uri, policies, settings=None, *, files=None, env=None):
+        self.directory = directory
+        self.port, self.admin_port = free_port(), free_port()
+        self.config_path, self.log_path = directory / "iceveil.yaml", directory / "proxy.log"
+        self.env = os.environ | OFFLINE_AWS | {"ICEVEIL_CONFIG": str(self.config_path)} | (env or {})
+        usual = {
+            "listen": f"127.0.0.1:{self.port}",
+            "admin_listen": f"127.0.0.1:{self.admin_port}",
+            "secret": SECRET,
+            "hash_key": HASH_KEY,
+            "upstream": {"uri": upstream_uri},
+            "identity": [JWT_ENTRY, {"plugin": "tokens", "file": "tokens.yaml"}],
+            "policy": [{"plugin": "rules", "file": "policies.yaml"}],
+            "audit": [{"plugin": "file", "directory": "audit"}],
+        }
+        self.settings = merged(usual, settings or {})
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.admin_url = f"http://127.0.0.1:{self.admin_port}"
+        self.prefix = ""
+        directory.mkdir(parents=True, exist_ok=True)
+        written = {"iceveil.yaml": self.settings, "policies.yaml": policies, "issuer.pem": KEY.pem.decode()}
+        for name, content in (written | (files or {})).items():
+            self.write(name, content)
+
+    def __enter__(self):
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+
+    def start(self):
+        self.process = start_proxy(self.config_path, self.admin_port, self.log_path, self.env)
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(60)
+
+    def write(self, name, content):
+        """Replace a file by a rename. `content` is text, or data to write as YAML."""
+        text = content if isinstance(content, str) else yaml.safe_dump(content, allow_unicode=True, sort_keys=False)
+        draft = self.directory / f".{name}.draft"
+        draft.write_text(text)
+        draft.replace(self.directory / name)
+
+    def reload(self, content, name="policies.yaml"):
+        """Replace a file, and wait until the proxy (of one worker) has taken it in."""
+        before = self.metric("iceveil_reloads_total")
+        self.write(name, content)
+        eventually(lambda: self.metric("iceveil_reloads_total") > before)
+        assert self.metric("iceveil_policy_stale") == 0, self.log()
+
+    def run(self, *arguments, **env):
+        """Run an `iceveil` command on this configuration."""
+        command = [sys.executable, "-m", "iceveil", *arguments]
+        return subprocess.run(command, env=self.env | env, capture_output=True, text=True, timeout=100, check=False)
+
+    def client(self, user, *roles, planning=False, **properties):
+        """PyIceberg, logged in with a JWT unless `token` or `credential` is given."""
+        login = {} if {"token", "credential"} & properties.keys() else {"token": sign_jwt(user, *roles)}
+        mode = {"scan-planning-mode": "server"} if planning else {}
+        token_uri = {"oauth2-server-uri": f"{self.url}/v1/oauth/tokens"}
+        return RestCatalog(user, uri=self.url, **token_uri | login | mode | properties)
+
+    def http(self, user, *roles, token=None, **claims):
+        return Http(self, token or sign_jwt(user, *roles, **claims))
+
+    def audit(self, **wanted):
+        """The records so far. `event` matches irc_event_type, and any other keyword a top-level field."""
+        files = sorted((self.directory / "audit").glob("*.jsonl"))
+        records = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
+        return [
+            record
+            for record in records
+            if wanted.items() <= (record | {"event": record["additional_properties"]["irc_event_type"]}).items()
+        ]
+
+    def scrape(self):
+        return requests.get(f"{self.admin_url}/metrics", timeout=30).text
+
+    def metric(self, name, **labels):
+        """The sum of the samples with this name and these labels."""
+        samples = (sample for family in text_string_to_metric_families(self.scrape()) for sample in family.samples)
+        return sum(
+            sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def log(self):
+        return self.log_path.read_text()
+
+
+class Http:
+    """One caller's raw requests. A path is relative to /v1/<prefix>/ unless it starts with a slash."""
+
+    def __init__(self, deployment, token):
+        self.deployment, self.token = deployment, token
+
+    def request(self, method, path, body=None, headers=None, **options):
+        path = path if path.startswith("/") else f"/v1/{self.deployment.prefix}".rstrip("/") + f"/{path}"
+        headers = {"Authorization": f"Bearer {self.token}"} | (headers or {})
+        prepared = requests.Request(method, self.deployment.url, headers, json=body, **options).prepare()
+        prepared.url = self.deployment.url + path + prepared.path_url.removeprefix("/")
+        with requests.Session() as session:
+            return session.send(prepared, timeout=100)
+
+    def get(self, path, **options):
+        return self.request("GET", path, **options)
+
+    def post(self, path, body=None, **options):
+        return self.request("POST", path, body, **options)
+
+    def delete(self, path, **options):
+        return self.request("DELETE", path, **options)
+
+    def load(self, table):
+        return ok(self.get(table_path(table)))
+
+    def plan(self, table, **request):
+        """Keywords are the request's fields, with `_` for `-`."""
+        body = {key.replace("_", "-"): value for key, value in request.items()}
+        return ok(self.post(table_path(table, "plan"), body))
+
+    def commit(self, table, *updates, requirements=()):
+        return self.post(table_path(table), {"requirements": requirements, "updates": updates})
+
+
+def ok(response):
+    assert response.ok, response.text
+    return response.json() if response.content else None
+
+
+def message(response, status):
+    """The message of a refusal, which must have this status and Iceberg's shape."""
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert error["code"] == status
+    assert error["query_id"] == response.headers["X-Iceveil-Query-Id"]
+    return error["message"]
+
+
+def table_path(table, *tail):
+    *namespace, name = (quote(part, safe="") for part in (table.split(".") if isinstance(table, str) else table))
+    return "/".join(("namespaces", "%1F".join(namespace), "tables", name, *tail))
+
+
+def identifier(table):
+    *namespace, name = table.split(".")
+    return {"namespace": namespace, "name": name}
+
+
+def s3(config, path, method="GET", headers=None, data=None):
+    """A signed request for an s3:// path, with the settings that a table or a plan vended."""
+    request = AWSRequest(method, config["s3.endpoint"].rstrip("/") + path.removeprefix("s3:/"), headers, data)
+    keys = Credentials(config["s3.access-key-id"], config["s3.secret-access-key"], config.get("s3.session-token"))
+    S3SigV4Auth(keys, "s3", config["s3.region"]).add_auth(request)
+    return requests.request(method, request.url, headers=dict(request.headers), data=data, timeout=100)
