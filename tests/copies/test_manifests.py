@@ -1,17 +1,13 @@
 import io
 import shutil
-from dataclasses import replace
 
 import fastavro
 import pytest
 from pyiceberg.types import StringType
 
 from iceveil.api import Refusal
-from iceveil.copies.build import FileStats
-from iceveil.copies.manifests import write_manifests
-from iceveil.copies.reads import Governed
-from iceveil.source import list_files
-from tests.copies.harness import PEOPLE, people, running
+from tests.copies.harness import PEOPLE, keep, people, running
+from tests.support.tables import LocalTable, schema_of
 
 
 def records(content):
@@ -76,16 +72,32 @@ async def test_an_incremental_read_has_each_appended_row_once_across_a_schema_ch
     assert await proxy.client_ids(copy) == [1, 3, 4]
 
 
-async def test_a_file_that_later_lost_rows_is_not_announced_again(proxy, three_files):
-    copy = proxy.copy(three_files)
-    source = list_files(copy.source, None, three_files.schema())[-1]
+async def test_a_file_that_later_lost_rows_is_not_announced_again(tmp_path, proxy):
+    table = LocalTable(tmp_path / "t", schema_of(id="long"))
+    table.append([{"id": 0}])
+    start = table.snapshot_id
+    table.append([{"id": 1}, {"id": 2}, {"id": 3}])
+    table.commit(table.equality_deletes([{"id": 2}]))
+    table.append([{"id": 4}])
+    copy = proxy.copy(table.table, [keep("id <> 3")])
+    assert sorted(await proxy.as_client(copy, appended(start))) == [1, 2, 4]
+    assert await proxy.ids(copy, start_snapshot_id=start, end_snapshot_id=table.snapshot_id) == [1, 2, 4]
+    assert await proxy.client_ids(copy) == [0, 1, 4]
 
-    def status(file):
-        files = [Governed(file, "data/f.parquet", FileStats(1, 1, (), {}, {}, {}, {}, {}, ""))]
-        [manifest] = write_manifests(files, copy.source.table.metadata["snapshots"][-1], "s3://b", "{}", lambda _: True)
-        return records(manifest.content)[0]["status"]
 
-    assert (status(source), status(replace(source, deletes=("a delete file",)))) == (1, 0)
+async def test_a_name_keeps_its_bytes_when_an_earlier_snapshot_expires(tmp_path, store):
+    table, policy = LocalTable(tmp_path / "t", schema_of(id="long", old="long")), [keep("id > 0")]
+    table.append([{"id": 1}])
+    table.evolve(schema_of(id="long"))
+    table.append([{"id": 2}])
+    async with running(store) as proxy:
+        url = await proxy.list_url(copy := proxy.copy(table.table, policy))
+        content = await proxy.get(copy, url)
+    del table.metadata["snapshots"][0], table.metadata["snapshot-log"][0]
+    async with running(store) as proxy:
+        copy = proxy.copy(table.table, policy)
+        assert await proxy.client_ids(copy) == [1, 2]
+        assert await proxy.get(copy, url) == content
 
 
 async def test_a_changelog_across_a_delete_fails_where_it_would_miss_rows(catalog, proxy):

@@ -9,8 +9,12 @@ from decimal import Decimal
 import pyarrow as pa
 import pytest
 from pyiceberg.transforms import BucketTransform, DayTransform, IdentityTransform, TruncateTransform
+from pyiceberg.types import LongType, NestedField, StructType
 
+from iceveil.config.settings import Limits
+from iceveil.copies import parse_scan
 from tests.copies.harness import keep, mask, where
+from tests.support.tables import LocalTable, schema_of
 
 STEM = "a-long-common-prefix-"
 VALUES = {
@@ -147,3 +151,46 @@ async def test_a_later_plan_does_not_betray_what_a_guess_built(proxy, three_file
     assert len(builds) == 1
     tables = await proxy.tables(copy, await proxy.plan(copy, select=["id"]))
     assert [table.column_names for table in tables] == [["id"], ["id"]]
+
+
+async def test_a_bucket_under_an_or_does_not_leave_the_plan_to_a_hidden_row(tmp_path, proxy):
+    bucket, plans = BucketTransform(2).transform(LongType()), []
+    low, *between, high = [key for key in range(20) if bucket(key) == 0]
+    elsewhere = next(key for key in range(low, high) if bucket(key) == 1)
+    for secret in (50, 99):
+        schema = schema_of(id="long", n="long", shown="boolean")
+        table = LocalTable(tmp_path / str(secret), schema, partition_by=[("id", "bucket[2]")])
+        rows = [{"id": key, "n": 0, "shown": True} for key in (low, high)]
+        table.append([*rows, {"id": between[0], "n": secret, "shown": False}], partition=(0,))
+        copy, miss = proxy.copy(table.table, [keep("shown")]), where("id", "eq", elsewhere)
+        assert await proxy.plan(copy, filter=miss) == []
+        plans.append(await proxy.ids(copy, filter={"type": "or", "left": miss, "right": where("n", "gt", 70)}))
+    assert plans[0] == plans[1]
+
+
+async def test_a_long_string_is_not_compared_with_sharper_source_bounds(tmp_path, proxy):
+    plans, stem = [], "x" * 100
+    for secret in ("b", "z"):
+        table = LocalTable(tmp_path / secret, schema_of(id="long", text="string"))
+        table.append([{"id": 1, "text": stem + "a"}, {"id": 2, "text": stem + secret}])
+        copy = proxy.copy(table.table, [keep("id = 1")])
+        plans.append([await proxy.ids(copy, filter=where("text", kind, stem + "z")) for kind in ("eq", "gt-eq")])
+    assert plans[0] == plans[1]
+
+
+async def test_a_required_field_of_a_null_struct_is_null(tmp_path, proxy):
+    table = LocalTable(tmp_path / "t", schema_of(id="long", at=StructType(NestedField(100, "x", "long", True))))
+    table.append([{"id": 1, "at": None}, {"id": 2, "at": {"x": 5}}])
+    table.append([{"id": 3, "at": {"x": 7}}])
+    copy = proxy.copy(table.table, [keep("id > 0")])
+    assert await proxy.ids(copy, filter={"type": "is-null", "term": "at.x"}) == [1, 2]
+    assert await proxy.ids(copy, filter=where("at.x", "gt", 5)) == [3]
+
+
+async def test_the_deepest_filter_allowed_is_planned(proxy, three_files):
+    condition = where("id", "eq", 11)
+    for level in range(249):
+        sibling = where("id", "gt", 5) if level % 2 else where("id", "eq", 100 + level)
+        condition = {"type": "and" if level % 2 else "or", "left": condition, "right": sibling}
+    deepest = parse_scan({"filter": condition}, Limits(filter_depth=250))
+    assert [file["record-count"] for file in await proxy.copies.plan(proxy.copy(three_files), deepest, "ana")] == [2]

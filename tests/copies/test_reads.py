@@ -1,16 +1,15 @@
 import asyncio
 import time
-from dataclasses import replace
 
 import pyarrow as pa
 import pytest
 from prometheus_client import REGISTRY
 from pyiceberg.types import StringType
-from pyroaring import FrozenBitMap
 
 from iceveil.api import BadRequest, Table, Unavailable
-from iceveil.copies import executors, files, reads
+from iceveil.copies import executors, files
 from tests.copies.harness import PEOPLE, as_loaded, keep, mask, people, running, where
+from tests.support.tables import LocalTable, schema_of
 
 ALL = [1, 2, 3, 11, 12]
 
@@ -55,31 +54,21 @@ async def test_a_commit_costs_only_its_own_files_and_empty_ones_are_remembered(c
     assert [metric("builds_total", result="empty") - 1, metric("copy_cache_total", result="hit") - 2] == before
 
 
-async def test_only_a_change_in_the_rows_deleted_rebuilds_a_file(three_files, store, builds, monkeypatch):
-    deletes, list_files, worked_out = {}, reads.list_files, []
-    positions = {"misses": [], "hits": [1], "hits again": [1]}
-
-    def deleted_rows(storage, file):
-        worked_out.append(file)
-        return FrozenBitMap(position for name in file.deletes for position in positions[name])
-
-    def with_deletes(*args):
-        return [replace(file, deletes=deletes.get(file.record_count, ())) for file in list_files(*args)]
-
-    monkeypatch.setattr(reads, "list_files", with_deletes)
-    monkeypatch.setattr(files, "deleted_rows", deleted_rows)
+async def test_only_a_change_in_the_rows_deleted_rebuilds_a_file(tmp_path, store, builds, monkeypatch):
+    table, policy = LocalTable(tmp_path / "t", schema_of(id="long", email="string")), [mask("email", "'***'")]
+    first = table.append([{"id": 1}, {"id": 2}, {"id": 9}])
+    table.append([{"id": 0}, {"id": 8}])
     async with running(store) as proxy:
-        copy = proxy.copy(three_files)
-        assert await proxy.ids(copy) == ALL
+        assert await proxy.ids(proxy.copy(table.table, policy)) == [0, 1, 2, 8, 9]
         builds.clear()
-        deletes |= {3: ("misses",), 4: ("hits",)}
-        assert await proxy.ids(copy) == [2, 3, 11, 12]
-        deletes[4] = ("hits", "hits again")
-        assert await proxy.ids(copy) == [2, 3, 11, 12]
-    worked_out.clear()
+        table.commit(table.equality_deletes([{"id": 2}]))
+        assert await proxy.ids(proxy.copy(table.table, policy)) == [0, 1, 8, 9]
+        table.commit(table.position_deletes({first: [1]}))
+        assert await proxy.ids(proxy.copy(table.table, policy)) == [0, 1, 8, 9]
+    monkeypatch.setattr(files, "deleted_rows", lambda *_: pytest.fail("the deletes were worked out again"))
     async with running(store) as restarted:
-        assert await restarted.ids(copy) == [2, 3, 11, 12]
-    assert (len(builds), worked_out) == (1, [])
+        assert await restarted.client_ids(restarted.copy(table.table, policy)) == [0, 1, 8, 9]
+    assert [task.file.path for task in builds] == [first]
 
 
 async def test_a_wider_file_is_reused_even_after_a_restart(three_files, store, builds):
@@ -103,13 +92,13 @@ async def test_one_file_serves_a_snapshots_schema_and_the_current_one(catalog, p
     assert (await proxy.tables(copy, plan))[0].to_pylist() == [{"region": "EU", "note": None}]
 
 
-async def test_a_thousand_columns(catalog, proxy):
-    rows = pa.table({"id": [1, 2]} | {f"c{number}": [number, None] for number in range(999)})
-    table = catalog.create_table("db.t", rows.schema)
-    table.append(rows)
-    copy = proxy.copy(table, [mask("c998", "0")])
+async def test_a_thousand_columns(tmp_path, proxy):
+    row = {f"c{number}": number for number in range(1000)}
+    table = LocalTable(tmp_path / "t", schema_of(**dict.fromkeys(row, "long")))
+    table.append([row])
+    copy = proxy.copy(table.table, [mask("c998", "0")])
     [governed] = await proxy.tables(copy, await proxy.plan(copy))
-    assert (governed.num_columns, governed["c997"][0].as_py(), governed["c998"][0].as_py()) == (1000, 997, 0)
+    assert governed.to_pylist() == [row | {"c998": 0}]
 
 
 async def test_copies_differ_by_policy_and_by_location(proxy, three_files):

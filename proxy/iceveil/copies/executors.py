@@ -16,6 +16,8 @@ from iceveil.copies.build import BUILDER_VERSION, BuildTask, FileStats, build_fi
 log = logging.getLogger(__name__)
 
 _RETRIES = 3
+# Ray waits for ever for a worker that never comes.
+_TIMEOUT = 1800
 
 
 class Executor(Protocol):
@@ -50,9 +52,16 @@ class RayExecutor:
         import ray
 
         try:
-            outcome = ray.get(self._connect().remote(task, BUILDER_VERSION))
+            pending = self._connect().remote(task, BUILDER_VERSION)
+            try:
+                outcome = ray.get(pending, timeout=_TIMEOUT)
+            except ray.exceptions.GetTimeoutError:
+                ray.cancel(pending)
+                raise
         except (ray.exceptions.RayError, ConnectionError) as error:
             log.error("A build on Ray failed: %s", type(error).__name__)
+            if isinstance(error, ConnectionError):
+                self.close()
             raise Unavailable("The cluster that builds governed files is unavailable") from None
         if isinstance(outcome, Exception):
             raise outcome

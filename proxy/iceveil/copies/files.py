@@ -41,7 +41,7 @@ class Files:
         self._executor = executor
         self._copy_chunks = settings.copy_chunks
         self._check_period = min(space.slack, _REMOTE_CHECK_PERIOD) if store.remote else 0
-        self._records: LRUCache[str, Record] = LRUCache(_CACHED_COLUMNS, _weight)
+        self._records: LRUCache[tuple[str, str], Record] = LRUCache(_CACHED_COLUMNS, _weight)
         self._deletions: LRUCache[str, str] = LRUCache(100_000)
         self._lock = threading.Lock()
 
@@ -113,7 +113,7 @@ class Files:
     def record(self, copy: Copy, key: str, *, recheck: bool = False) -> Record | None:
         """The record under a key. With `recheck`, one not yet offered is read again."""
         with self._lock:
-            record = self._records.get(key)
+            record = self._records.get((copy.id, key))
         return record if record and (record.offered or not recheck) else self._load(copy, key)
 
     def forget(self) -> None:
@@ -126,11 +126,11 @@ class Files:
 
     def _load(self, copy: Copy, key: str) -> Record | None:
         stored = self._store.get(layout.record(copy.id, key))
-        return self._cache(record) if stored and (record := decode(key, stored)) else None
+        return self._cache(copy, record) if stored and (record := decode(key, stored)) else None
 
-    def _cache(self, record: Record) -> Record:
+    def _cache(self, copy: Copy, record: Record) -> Record:
         with self._lock:
-            self._records[record.key] = record
+            self._records[copy.id, record.key] = record
         return record
 
     def _is_whole(self, copy: Copy, record: Record) -> bool:
@@ -149,7 +149,7 @@ class Files:
                 return first
             self._store.put(name, encode(record), replace=True)
         record.renewed_at = record.checked_at = time.time()
-        return self._cache(record)
+        return self._cache(copy, record)
 
     def _deletes_key(self, copy: Copy, file: SourceFile) -> str:
         return self._sealer.digest("deletes", copy.id, file.path, *sorted(map(repr, file.deletes)))

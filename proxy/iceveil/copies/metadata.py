@@ -21,14 +21,14 @@ _OPERATIONS = ("append", "replace", "overwrite", "delete")
 _VERSION_3_TYPES = ("timestamp_ns", "timestamptz_ns", "unknown", "variant", "geometry", "geography")
 
 
-def governed_metadata(copy: Copy, location: str, manifest_list: Callable[[int], str]) -> dict[str, Any]:
+def governed_metadata(copy: Copy, location: str, manifest_list: Callable[[Json], str]) -> dict[str, Any]:
     """Every snapshot stays: some engines read a missing one as an empty table."""
     table = copy.source.table
     source = table.metadata
     schemas = [{"schema-id": 0} | copy.redaction.visible_schema(schema) for schema in table.schemas]
     fields = [field for schema in schemas for field in _fields(schema)]
     version_3 = any(map(_needs_version_3, fields))
-    snapshots = [_snapshot(each, manifest_list(each["snapshot-id"])) for each in source.get("snapshots") or ()]
+    snapshots = [_snapshot(each, manifest_list(each)) for each in source.get("snapshots") or ()]
     refs = {name: _only(ref, "snapshot-id", "type") for name, ref in (source.get("refs") or {}).items()}
     metadata = {
         "format-version": 3 if version_3 else 2,

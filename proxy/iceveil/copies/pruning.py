@@ -19,13 +19,15 @@ from pyiceberg.expressions import AlwaysFalse, AlwaysTrue, BooleanExpression
 from pyiceberg.schema import Schema
 
 from iceveil.copies.build import FileStats
-from iceveil.copies.filters import Filter, Junction, Predicate, Unread, join, rewrite
+from iceveil.copies.filters import Filter, Junction, Predicate, Unread, join, leaves, rewrite
 from iceveil.copies.literals import FLOAT_TYPES, INTEGER_TYPES, is_ordered, read_bound
 
 # Governed string bounds keep 16 code points, so a shorter literal compares with them as with the whole value.
 _STRING_LENGTH = 15
 # A longer list takes more time to convert than it is likely to save.
 _LIST_LENGTH = 200
+# Each is tried on every file, so a larger filter prunes nothing.
+_PREDICATE_COUNT = 2000
 _LAST_CHARACTER = "\ud7ff"
 
 _PREDICATES: dict[str, Any] = {
@@ -48,7 +50,7 @@ _PREDICATES: dict[str, Any] = {
 
 def loosen(node: Filter) -> Filter:
     """A filter of null tests, is-nan, in, lt-eq and gt-eq that keeps every row that any engine's reading keeps."""
-    return rewrite(node, _loosen)
+    return rewrite(node, _loosen) if sum(1 for _ in leaves(node)) <= _PREDICATE_COUNT else True
 
 
 def for_source(node: Filter, masked_ids: Collection[int], under_or: bool = False) -> Filter:

@@ -2,10 +2,10 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from cachetools import LRUCache
 from pyiceberg.expressions import And
@@ -27,6 +27,9 @@ from iceveil.telemetry.metrics import counter
 CACHE = counter("copy_cache_total", "Governed files that reads needed: hit if it was built already.", ["result"])
 
 Progress = Callable[[int, int], None]
+A = TypeVar("A")
+B = TypeVar("B")
+
 _SHAPES_PER_COPY = 8
 
 
@@ -126,15 +129,21 @@ class Reads:
         """Build a lost file again, if the table still has its source."""
         if found := await self.pool.run(self._trace, copy, origin):
             read, source = found
-            # Never offered by this: the read that named the file has done that.
             await self._reads.join((copy.id, read.shape.digest, source.path), lambda: self._mend(read, source, caller))
 
-    async def close(self) -> None:
-        """Drop the builds that are waiting, and let those that are running end."""
+    def each(self, work: Callable[[A], B], items: Iterable[A]) -> list[B]:
+        """Call the store for each item, many at once if it is far away. It blocks."""
+        return list(self._lookups.map(work, items) if self._store.remote else map(work, items))
+
+    async def cancel(self) -> None:
+        """Drop the builds that have not started."""
         await self._reads.cancel()
         await self._builds.cancel()
+
+    def close(self) -> None:
+        """Wait for the threads."""
         for pool in (self.pool, self._lookups, self._queue.pool):
-            await asyncio.to_thread(pool.shutdown, cancel_futures=True)
+            pool.shutdown(cancel_futures=True)
 
     def _answer_or_survey(self, make: Callable[[], Read | None]) -> list[Governed] | Survey:
         if (read := make()) is None:
@@ -155,7 +164,7 @@ class Reads:
             )
         survey = Survey(read, sources, source_filter)
         find = partial(self._files.find, copy, self._files.recipe(copy), shapes=self._usable_shapes(read))
-        for index, found in enumerate(self._lookups.map(find, sources) if self._store.remote else map(find, sources)):
+        for index, found in enumerate(self.each(find, sources)):
             if found:
                 survey.add(index, *found)
         CACHE.labels("hit").inc(len(survey.records))
@@ -166,13 +175,14 @@ class Reads:
         """The read's own shape, then the wider ones that this copy may have, narrowest first."""
         if not read.may_be_wider:
             return [read.shape]
-        full = shape_of(read.copy, read.as_of)
+        # What a plan of every column builds, and what a manifest list does.
+        full = [shape_of(read.copy, as_of) for as_of in {read.as_of, read.snapshot_id}]
         with self._lock:
             seen = self._shapes.setdefault(read.copy.id, {})
             seen[read.shape.digest] = seen.pop(read.shape.digest, read.shape)
             if len(seen) > _SHAPES_PER_COPY:
                 del seen[next(iter(seen))]
-            known = seen | {full.digest: full}
+            known = seen | {shape.digest: shape for shape in full}
         wider = [shape for shape in known.values() if shape.columns > read.shape.columns]
         return [read.shape, *sorted(wider, key=lambda shape: (len(shape.columns), shape.digest))]
 
@@ -232,7 +242,7 @@ class Reads:
         metadata = copy.source.table.metadata
         live = {snapshot["snapshot-id"] for snapshot in metadata.get("snapshots") or ()}
         snapshot_id = origin.snapshot_id if origin.snapshot_id in live else metadata.get("current-snapshot-id")
-        if snapshot_id not in live:
+        if snapshot_id is None or snapshot_id not in live:
             return None
         as_of = origin.as_of if origin.as_of in live else None
         read = Read(copy, snapshot_id, as_of, shape_of(copy, as_of, origin.column_ids), filter=False)

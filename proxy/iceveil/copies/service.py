@@ -60,9 +60,10 @@ class Copies:
         if self._sweeper:
             self._sweeper.cancel()
         await self._snapshots.close()
-        # First, as a build may be waiting for a cluster that will never run it.
+        await self._reads.cancel()
+        # Before the threads, one of which may be waiting for a cluster that will never answer.
         await asyncio.to_thread(self._executor.close)
-        await self._reads.close()
+        await asyncio.to_thread(self._reads.close)
         await asyncio.to_thread(self._io.shutdown, cancel_futures=True)
 
     def copy_of(self, source: Source, redaction: Redaction) -> Copy:
@@ -124,6 +125,7 @@ class Copies:
 
     async def put_note(self, name: str, value: bytes) -> None:
         """Share a small value with every replica for at least the lease. The first value under a name stays."""
+        await self._io.run(self._space.reserve, len(value))
         if not await self._io.run(self._store.put, layout.note(name), value):
             await self._io.run(self._space.renew, layout.note(name))
 

@@ -1,8 +1,10 @@
 """Publishes what engines that plan for themselves read: the metadata file, manifest lists and manifests."""
 
 import time
+from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import orjson
@@ -11,15 +13,16 @@ from cachetools import LRUCache, TTLCache
 from iceveil.api import Json, Table
 from iceveil.copies.copy import Copy
 from iceveil.copies.files import Files
-from iceveil.copies.manifests import write_list, write_manifests
+from iceveil.copies.manifests import Manifest, write_list, write_manifests
 from iceveil.copies.metadata import governed_metadata
 from iceveil.copies.reads import Governed, Read, Reads
 from iceveil.copies.scheduling import Shared
 from iceveil.copies.shapes import shape_of
 from iceveil.copies.store import Space, Store, layout
 from iceveil.sealing import Sealer
+from iceveil.source import check_readable
 
-_CACHED_METADATA_BYTES = 32 * 2**20
+_CACHED_METADATA_BYTES = 16 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,10 +70,10 @@ class Snapshots:
 
     def list_name(self, copy: Copy, name: str) -> str | None:
         """What this process calls the list of that snapshot and schema, if the table has both."""
-        found = layout.MANIFEST_LIST.fullmatch(name)
-        if not found or _as_listed(copy, name) is None:
+        if (listed := _as_listed(copy, name)) is None:
             return None
-        return layout.manifest_list(int(found["snapshot"]), int(found["schema"]), self._files.recipe(copy))
+        copy, snapshot = listed
+        return self._list_namer(copy)(snapshot)
 
     async def manifest_list(self, copy: Copy, name: str, caller: str, *, mend: bool = False) -> ManifestList:
         """Build whatever the list that `list_name` gave still lacks, and renew the rest."""
@@ -95,12 +98,22 @@ class Snapshots:
     def _location(self, copy: Copy) -> str:
         return f"{self._store.url}/{layout.copy_folder(copy.id)}"
 
+    def _list_namer(self, copy: Copy) -> Callable[[Json], str]:
+        table, recipe = copy.source.table, self._files.recipe(copy)
+        schema_id = table.schema.get("schema-id", 0)
+        times = sorted(snapshot["timestamp-ms"] for snapshot in table.metadata.get("snapshots") or ())
+
+        def name(snapshot: Json) -> str:
+            # The expiry of an earlier snapshot can change the status of entries, and so must change the name.
+            earlier = bisect_right(times, snapshot["timestamp-ms"])
+            return layout.manifest_list(snapshot["snapshot-id"], schema_id, f"{recipe[:24]}{earlier:08x}")
+
+        return name
+
     def _write_metadata(self, copy: Copy) -> Metadata:
-        location, recipe = self._location(copy), self._files.recipe(copy)
-        schema_id = copy.source.table.schema.get("schema-id", 0)
-        json = governed_metadata(
-            copy, location, lambda id_: f"{location}/{layout.manifest_list(id_, schema_id, recipe)}"
-        )
+        check_readable(copy.source.table)
+        location, list_name = self._location(copy), self._list_namer(copy)
+        json = governed_metadata(copy, location, lambda snapshot: f"{location}/{list_name(snapshot)}")
         content = orjson.dumps(json)
         return Metadata(layout.metadata_file(self._sealer.digest("metadata", content), len(content)), json, content)
 
@@ -118,23 +131,27 @@ class Snapshots:
         # A snapshot's shape follows from its schema alone, so one snapshot can answer for all with that schema.
         examples = {schema_id: snapshot_id for snapshot_id, schema_id in schema_ids.items()}
         has_same_shape = cache(lambda schema_id: shape_of(copy, examples[schema_id]).digest == shape.digest)
-        summaries = {}
-        for manifest in write_manifests(
+        written = write_manifests(
             files,
             snapshot,
             location,
             shape.program.output_schema.model_dump_json(),
             lambda other: other not in schema_ids or has_same_shape(schema_ids[other]),
-        ):
-            digest = self._sealer.digest("manifest", manifest.content, orjson.dumps(manifest.summary))
-            summaries[manifest_name := layout.manifest(digest, len(manifest.content))] = manifest.summary
-            self._space.keep(layout.served(copy.id, manifest_name), manifest.content)
-        content = write_list([(f"{location}/{each}", summary) for each, summary in summaries.items()], snapshot)
+        )
+        manifests = self._reads.each(partial(self._publish_manifest, copy), written)
+        content = write_list([(f"{location}/{each}", summary) for each, summary in manifests], snapshot)
         stored = layout.served(copy.id, name)
         # Builds are deterministic, so a list that differs is damaged, or names files that are gone for good.
         if self._store.get(stored) != content or not self._space.renew(stored):
             self._store.put(stored, content, replace=True)
-        return ManifestList(name, len(content), frozenset(summaries))
+        return ManifestList(name, len(content), frozenset(each for each, _ in manifests))
+
+    def _publish_manifest(self, copy: Copy, manifest: Manifest) -> tuple[str, Json]:
+        # Clients cache a list's summary of a manifest by its path, so the name covers that too.
+        digest = self._sealer.digest("manifest", manifest.content, orjson.dumps(manifest.summary))
+        name = layout.manifest(digest, len(manifest.content))
+        self._space.keep(layout.served(copy.id, name), manifest.content)
+        return name, manifest.summary
 
 
 def whole_snapshot(copy: Copy, snapshot_id: int) -> Read:

@@ -70,10 +70,10 @@ async def test_a_full_store_is_unavailable_until_leases_end(three_files, store):
             await proxy.plan(other)
         assert await proxy.copies.metadata(other)
     assert stored(store, "*.parquet") == first
-    age(stored(store), 2 * HOUR)
+    age(stored(store), 3 * HOUR)
+    age(stored(store, "*.avro") | stored(store, "*.json"), 2 * HOUR)
     async with running(store, max_size=size + 10) as proxy:
         assert await proxy.ids(other) == [11, 12, 15, 20, 25]
-    assert sum(path.stat().st_size for path in stored(store, "*.parquet")) < size
     assert not first <= stored(store)
 
 

@@ -32,7 +32,7 @@ class Scratch:
             make_private(path)
             lock = _lock(path, fcntl.LOCK_EX)
         try:
-            if self._root.stat().st_uid != os.fstat(lock).st_uid:
+            if self._root.stat().st_uid != os.geteuid():
                 raise PermissionError("the scratch folder belongs to another user")
             for leftover in path.iterdir():
                 _remove(leftover)

@@ -1,5 +1,6 @@
 """Keeps a store within its age and size limits without breaking a running read."""
 
+import math
 import threading
 import time
 from collections import defaultdict
@@ -20,6 +21,8 @@ EVICTIONS = counter("store_evictions_total", "Objects removed from the store for
 # A full store is brought down to this share of its capacity, so that not every build has to sweep.
 _LOW_WATER = 0.9
 _FULL_SWEEP_PAUSE = 1.0
+# Other workers add to the store too, so each measures it again after adding this share of its capacity.
+_UNSEEN_SHARE = 0.05
 
 
 class Space:
@@ -33,15 +36,16 @@ class Space:
         # A use can be late twice over: once for a remembered manifest list, and once for its files.
         self._protected = settings.lease + 2 * self.slack
         self._renewed: TTLCache[str, bool] = TTLCache(100_000, self.slack)
-        self._renewing = threading.Lock()
+        self._lock = threading.Lock()
         self._sweeping = threading.RLock()
-        self._used: int | None = None
+        self._measured: int | None = None
+        self._added = 0
         self._full_until = 0.0
         CAPACITY.set(settings.max_size)
 
     def is_renewed(self, name: str) -> bool:
         """Whether this process has recorded a use lately. It does not block."""
-        with self._renewing:
+        with self._lock:
             return name in self._renewed
 
     def renew(self, name: str) -> bool:
@@ -61,16 +65,16 @@ class Space:
 
     def reserve(self, size: int) -> None:
         """Count `size` more bytes, evicting if need be. Unavailable if what is leased leaves no room."""
+        size = max(size, 1)
+        if self._take(size, self._settings.max_size * _UNSEEN_SHARE):
+            return
         with self._sweeping:
-            limit = self._settings.max_size - max(size, 1)
-            if self._used is None or (self._used > limit and time.monotonic() > self._full_until):
-                self.sweep(room_for=max(size, 1))
-            used = self._used or 0
-            if used > limit:
-                if time.monotonic() > self._full_until:
-                    self._full_until = time.monotonic() + _FULL_SWEEP_PAUSE
-                raise Unavailable("iceveil's store is full of files that are in use (store.max_size)")
-            self._count(used + size)
+            if time.monotonic() > self._full_until:
+                self.sweep(room_for=size)
+                if self._take(size, math.inf):
+                    return
+                self._full_until = time.monotonic() + _FULL_SWEEP_PAUSE
+        raise Unavailable("iceveil's store is full of files that are in use (store.max_size)")
 
     def sweep(self, room_for: int = 0) -> None:
         """Evict what is past its time, then the least recently used until there is room."""
@@ -87,17 +91,18 @@ class Space:
                 if idle <= self._protected or (idle <= self._settings.ttl + 2 * self.slack and used <= target):
                     break
                 used -= self._evict(marker, groups[marker])
-            self._count(used)
+            with self._lock:
+                self._measured, self._added = used, 0
+            SIZE.set(used)
 
     def purge(self, copy_prefix: str) -> int:
         """Erase the copies whose ids start so, leased or not. Returns the bytes freed."""
         entries = [entry for group in self._groups(("copies", "records"), copy_prefix).values() for entry in group]
         for entry in entries:
             self._store.delete(entry.name)
-        with self._renewing:
+        with self._lock:
             self._renewed.clear()
-        with self._sweeping:
-            self._used = None
+            self._measured, self._full_until = None, 0
         return sum(entry.size for entry in entries)
 
     def _groups(self, folders: Iterable[str], prefix: str = "") -> dict[str, list[Entry]]:
@@ -122,9 +127,14 @@ class Space:
         return freed
 
     def _note_use(self, name: str) -> None:
-        with self._renewing:
+        with self._lock:
             self._renewed[name] = True
 
-    def _count(self, used: int) -> None:
-        self._used = used
-        SIZE.set(used)
+    def _take(self, size: int, most_added: float) -> bool:
+        with self._lock:
+            added = self._added + size
+            if self._measured is None or self._added > most_added or self._measured + added > self._settings.max_size:
+                return False
+            self._added = added
+            SIZE.set(self._measured + added)
+            return True

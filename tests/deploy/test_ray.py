@@ -1,0 +1,117 @@
+"""Builds on a real Ray cluster of two nodes, on loopback."""
+
+import asyncio
+import os
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+
+from iceveil.api import Unavailable
+from iceveil.copies import executors
+from tests.copies.harness import PEOPLE, open_catalog, people, running
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """The head has no CPU, so builds run on the other node."""
+    # Not under pytest's own folder, whose path is too long for Ray's sockets.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home, pytest.MonkeyPatch.context() as patch:
+        # Without this file the head asks the cloud's metadata service where it is, even with usage statistics off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+        patch.setenv("HOME", home)
+        patch.setenv("RAY_TMPDIR", home)
+        patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        # Whatever its name says, this keeps Ray on loopback on Linux too.
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        from ray.cluster_utils import Cluster
+
+        cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 0, "include_dashboard": False})
+        try:
+            assert cluster.address.startswith("127.0.0.1:")
+            cluster.add_node()
+            yield cluster
+        finally:
+            cluster.shutdown()
+
+
+@pytest.fixture(scope="module")
+def table(tmp_path_factory):
+    table = open_catalog(tmp_path_factory.mktemp("lake")).create_table("db.people", PEOPLE)
+    for ids in [(0, 1, 2, 3), (11, 12, 15), (20, 25)]:
+        table.append(people(*ids))
+    return table
+
+
+@pytest.fixture
+async def on_ray(cluster, tmp_path):
+    async with running(tmp_path / "ray", builds={"executor": "ray", "ray_address": cluster.address}) as proxy:
+        yield proxy
+
+
+async def test_the_cluster_builds_the_same_bytes_as_the_local_pool(on_ray, table, tmp_path):
+    copy = on_ray.copy(table)
+    plan = await on_ray.plan(copy)
+    assert await on_ray.client_ids(copy) == [1, 2, 3, 11, 12]
+    async with running(tmp_path / "local") as local:
+        assert await local.plan(copy) == plan
+        for file in plan:
+            assert await local.get(copy, file["file-path"]) == await on_ray.get(copy, file["file-path"])
+
+
+async def test_a_build_whose_node_is_lost_is_run_again(on_ray, cluster, table, tmp_path, monkeypatch):
+    started = tmp_path / "started"
+
+    def stall_once(task, version):
+        from iceveil.copies.executors import _build_on_worker
+
+        if not started.exists():
+            started.write_text(str(os.getpid()))
+            time.sleep(600)
+        return _build_on_worker(task, version)
+
+    monkeypatch.setattr(executors, "_build_on_worker", stall_once)
+    ids = asyncio.create_task(on_ray.ids(on_ray.copy(table)))
+    while not started.exists() and not ids.done():
+        await asyncio.sleep(0.1)
+    assert not ids.done()
+    [node] = cluster.worker_nodes
+    cluster.remove_node(node, allow_graceful=False)
+    cluster.add_node()
+    assert await ids == [1, 2, 3, 11, 12]
+    assert started.read_text() != str(os.getpid())
+
+
+async def test_a_failed_build_fails_the_plan_and_no_log_quotes_a_cell(on_ray, table, monkeypatch):
+    def fail_in_polars(task, version):
+        from unittest.mock import patch
+
+        import polars as pl
+
+        from iceveil.copies import executors
+
+        with patch.object(executors, "build_file", lambda *_: pl.read_parquet(task.file.path)["email"].cast(int)):
+            return executors._build_on_worker(task, version)
+
+    monkeypatch.setattr(executors, "_build_on_worker", fail_in_polars)
+    with pytest.raises(RuntimeError, match="InvalidOperationError") as failure:
+        await on_ray.plan(on_ray.copy(table))
+    logs = [path.read_bytes() for path in Path(os.environ["RAY_TMPDIR"]).glob("ray/session_2*/logs/*.*")]
+    assert logs
+    assert not any(b"SECRET" in text for text in (str(failure.value).encode(), *logs))
+
+
+async def test_a_build_that_no_worker_finishes_is_unavailable(on_ray, table, monkeypatch):
+    monkeypatch.setattr(executors, "_build_on_worker", lambda task, version: time.sleep(600))
+    monkeypatch.setattr(executors, "_TIMEOUT", 1)
+    with pytest.raises(Unavailable, match="cluster"):
+        await on_ray.plan(on_ray.copy(table))
+
+
+async def test_workers_of_another_version_are_not_used(on_ray, table, monkeypatch):
+    monkeypatch.setattr(executors, "BUILDER_VERSION", "another")
+    with pytest.raises(Unavailable, match="same version"):
+        await on_ray.plan(on_ray.copy(table))
