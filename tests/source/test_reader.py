@@ -14,7 +14,7 @@ import pytest
 from pyiceberg.io.pyarrow import schema_to_pyarrow
 from pyiceberg.manifest import FileFormat
 from pyiceberg.schema import Schema
-from pyiceberg.types import ListType, LongType, MapType, NestedField, StringType, StructType
+from pyiceberg.types import DecimalType, ListType, LongType, MapType, NestedField, StringType, StructType
 
 from iceveil.api import Refusal, Unavailable
 from iceveil.source import arrow_schema, columnar_rows, list_files, read_file
@@ -176,6 +176,30 @@ def test_avro_is_read_in_each_of_icebergs_codecs(tmp_path, codec):
     batches = read_all(table, table.schema)
     assert len(batches) == 2
     assert pa.concat_tables(batches).to_pylist() == rows
+
+
+def import_avro(table, types, row):
+    path = table.new_path("avro")
+    fields = [{"name": name, "type": kind} for name, kind in zip(row, types, strict=True)]
+    with path.open("wb") as file:
+        fastavro.writer(file, {"type": "record", "name": "row", "fields": fields}, [row])
+    table.commit(table.existing_file(path, 1))
+
+
+def test_imported_avro_may_have_maps_and_named_types(tmp_path):
+    schema = schema_of(a="decimal(4, 1)", b=MapType(100, StringType(), 101, DecimalType(4, 1), False))
+    table = LocalTable(tmp_path, schema, properties=by_name(schema))
+    price = {"type": "fixed", "name": "shop.price", "size": 2, "logicalType": "decimal", "precision": 4, "scale": 1}
+    prices = {"type": "map", "values": ["shop.price", "null"]}
+    import_avro(table, [price, prices], {"a": Decimal("0.1"), "b": {"k": Decimal("-2.5"), "l": None}})
+    assert live_rows(table.source) == [{"a": Decimal("0.1"), "b": [("k", Decimal("-2.5")), ("l", None)]}]
+
+
+def test_an_avro_union_of_several_types_is_refused(tmp_path):
+    table = LocalTable(tmp_path, schema_of(a="long"), properties=by_name(schema_of(a="long")))
+    import_avro(table, [["long", "string"]], {"a": 1})
+    with pytest.raises(Refusal, match="union"):
+        live_rows(table.source)
 
 
 def test_defaults_fill_only_files_that_lack_the_column(tmp_path):

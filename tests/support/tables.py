@@ -8,7 +8,6 @@ list_files(table.source, None, table.schema)
 
 import copy
 import io
-import itertools
 import json
 import math
 import uuid
@@ -280,10 +279,16 @@ class LocalTable:
 
 def avro_schema(schema: Schema) -> dict:
     """The Avro form of an Iceberg schema, with its field ids."""
-    # PyIceberg gives no name to a struct inside a map.
-    names = (f"unnamed{number}" for number in itertools.count())
-    text = json.dumps(AvroSchemaConversion().iceberg_to_avro(schema, "row"))
-    return json.loads(text, object_hook=lambda node: {"name": next(names)} | node if "fields" in node else node)
+
+    def mend(node):
+        # PyIceberg leaves a struct inside a map unnamed, and makes every element and map value required.
+        if "element-id" in node and schema.find_field(node["element-id"]).optional:
+            node["items"] = ["null", node["items"]]
+        if node.get("name") == "value" and schema.find_field(node["field-id"]).optional:
+            node["type"] = ["null", node["type"]]
+        return {"name": f"in{node['fields'][0]['field-id']}"} | node if node.get("fields") else node
+
+    return json.loads(json.dumps(AvroSchemaConversion().iceberg_to_avro(schema, "row")), object_hook=mend)
 
 
 def _write_avro(path, schema, records, header):

@@ -89,7 +89,7 @@ class SourceFile(ContentFile):
     """Identity partition values by their column's field id, for a column that the file lacks."""
     name_mapping: str | None = field(default=None, repr=False)
     """The table's name mapping, as JSON."""
-    key_stats: Mapping[int, ColumnStats] = field(default_factory=dict, compare=False, repr=False)
+    key_stats: Mapping[int, ColumnStats | None] = field(default_factory=dict, compare=False, repr=False)
     """Raw statistics of the columns that its equality deletes compare."""
     split_offsets: tuple[int, ...] = ()
     first_row_id: int | None = None

@@ -89,7 +89,7 @@ class _Lister:
             deletes=deletes,
             constants={f.source_id: v for f, v in partition if f.transform == "identity" and f.source_id is not None},
             name_mapping=self._name_mapping,
-            key_stats={key: entry.stats[key] for file in deletes for key in file.equality_ids if key in entry.stats},
+            key_stats={key: entry.stats.get(key) for key in {key for file in deletes for key in file.equality_ids}},
             split_offsets=entry.split_offsets,
             first_row_id=entry.first_row_id,
         )

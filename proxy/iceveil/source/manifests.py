@@ -1,6 +1,6 @@
 """Parses manifest lists and manifests, and keeps the parsed ones."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,10 +14,10 @@ from iceveil.source.cache import MIB, SizedCache
 from iceveil.source.faults import Unreadable, reading
 from iceveil.source.files import ColumnStats, ManifestOrigin, Source, Value
 from iceveil.source.locations import confine
+from iceveil.source.packed_stats import PackedStats
 from iceveil.source.storage import open_buffered
 
 _PARALLEL_READS = 8
-_STATS = ("null_value_counts", "nan_value_counts", "lower_bounds", "upper_bounds")
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +48,7 @@ class Entry(NamedTuple):
     size: int
     record_count: int
     partition: tuple[Value, ...]
-    stats: Mapping[int, ColumnStats]
+    stats: PackedStats
     split_offsets: tuple[int, ...]
     first_row_id: int | None
     equality_ids: tuple[int, ...]
@@ -58,9 +58,7 @@ class Entry(NamedTuple):
 
 
 _lists: SizedCache[list[Manifest]] = SizedCache(32 * MIB, lambda manifests: 800 * len(manifests))
-_entries: SizedCache[list[Entry]] = SizedCache(
-    192 * MIB, lambda entries: sum(700 + 220 * len(e.stats) for e in entries)
-)
+_entries: SizedCache[list[Entry]] = SizedCache(192 * MIB, lambda entries: sum(700 + e.stats.nbytes for e in entries))
 
 
 def read_manifest_list(source: Source, snapshot: Json) -> list[Manifest]:
@@ -173,7 +171,7 @@ def _entry(record: Json, origin: ManifestOrigin, partition: Callable[[Json], tup
         size=file["file_size_in_bytes"],
         record_count=file["record_count"],
         partition=partition(file["partition"]),
-        stats=_stats(file),
+        stats=PackedStats(file),
         split_offsets=tuple(file.get("split_offsets") or ()),
         first_row_id=file.get("first_row_id"),
         equality_ids=tuple(file.get("equality_ids") or ()),
@@ -191,11 +189,6 @@ def _format(name: str) -> FileFormat:
     if name.upper() not in FileFormat.__members__:
         raise Unreadable("it has a file that is not Parquet, ORC, Avro or Puffin")
     return FileFormat[name.upper()]
-
-
-def _stats(file: Json) -> dict[int, ColumnStats]:
-    nulls, nans, lower, upper = ({pair["key"]: pair["value"] for pair in file.get(name) or ()} for name in _STATS)
-    return {key: ColumnStats(nulls.get(key), nans.get(key), lower.get(key), upper.get(key)) for key in nulls | lower}
 
 
 def _with_row_ids(entries: list[Entry], next_id: int) -> Iterator[Entry]:
