@@ -77,12 +77,14 @@ class UpstreamIdentity:
             raise Unauthenticated("The catalog does not check client ids, so its logins cannot identify a caller.")
 
     async def _log_in(self, client_id: str, credential: Credential) -> Principal:
-        scopes = [scope for scope in (credential.scope or "").split() if not scope.startswith(_ROLE_SCOPE)]
+        # `catalog` is what clients send when they are given no scope.
+        asked = credential.scope or "catalog"
+        is_for_catalog = asked != "catalog" and not asked.startswith(_ROLE_SCOPE)
         form = {
             "grant_type": "client_credentials",
             "client_id": client_id,
             "client_secret": credential.secret,
-            "scope": " ".join(scopes) or self._options.scope,
+            "scope": asked if is_for_catalog else self._options.scope,
         }
         url = self._options.token_url or f"{self._context.catalog_uri}/v1/oauth/tokens"
         try:

@@ -63,7 +63,7 @@ async def test_a_jwt_names_the_user_and_its_scope_gives_no_role(catalog):
 
 @pytest.mark.parametrize(
     ("asked", "sent"),
-    [(None, "ALL"), ("session:role:HR", "ALL"), ("PRINCIPAL_ROLE:x session:role:HR", "PRINCIPAL_ROLE:x")],
+    [(None, "ALL"), ("session:role:HR", "ALL"), ("catalog", "ALL"), ("PRINCIPAL_ROLE:x", "PRINCIPAL_ROLE:x")],
 )
 async def test_the_catalog_gets_its_own_scopes_and_the_configured_headers(catalog, asked, sent):
     await identify(catalog, login(scope=asked), scope="ALL", headers={"Polaris-Realm": "prod"})

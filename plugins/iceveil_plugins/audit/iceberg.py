@@ -22,7 +22,6 @@ from iceveil.api import (
 )
 from iceveil_plugins.audit.chain import Head
 from iceveil_plugins.audit.spool import SIGNER, Claim, try_claim
-from iceveil_plugins.audit.table import CREATE_REQUEST, stage_append
 from iceveil_plugins.audit.trail import Trail, read_head
 from iceveil_plugins.audit.writer import Writer
 
@@ -121,6 +120,9 @@ class IcebergSink:
 
     async def _ship_batch(self, head: Head, claim: Claim) -> int:
         """Returns the last record that the table is now done with."""
+        # Every command imports this module to read the configuration, and PyIceberg would double its start-up time.
+        from iceveil_plugins.audit.table import CREATE_REQUEST, stage_append
+
         context, resource = self._context, self._resource
         table = await context.load_table(resource) or await context.create_table(resource, CREATE_REQUEST)
         marker = f"iceveil.audit.spool.{head.trail}"
