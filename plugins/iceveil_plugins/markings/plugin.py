@@ -52,12 +52,17 @@ class MarkingsPolicy:
                 Denial(
                     kind=PolicyKind.MARKING,
                     name=marking,
-                    reason=f"Only callers who hold the marking {marking} can use this table",
+                    reason=self._reason(marking),
                     applies=marking not in lifted and not self._declared.holds(request.principal, marking),
                 )
                 for marking in sorted(at_source | on_snapshots(request.table))
             )
         )
+
+    def _reason(self, marking: str) -> str:
+        if marking in self._declared.markings:
+            return f"Only callers who hold the marking {marking} can use this table"
+        return f"Nobody holds this table's marking {marking}, because the markings file does not have it"
 
     async def review(self, change: Change) -> Json | None:
         return await review_change(self._context, self._declared, change)

@@ -21,7 +21,7 @@ async def stamp_snapshots(context: Context, declared: Declared, change: Change) 
     lineage = declared.inputs_of(change.resource.name)
     named = frozenset[Name]().union(*map(commits.declared_inputs, snapshots))
     commits.check_input_count(named)
-    inputs = await load_inputs(context, declared, change.resource, lineage | named, getattr(change, "others", ()))
+    inputs = await load_inputs(context, declared, change.resource, lineage | named, change.others)
     if missing := sorted(name for name in lineage | named if not inputs[name].exists and name != change.resource.name):
         raise BadRequest(
             f"Unknown input of {change.resource}: there is no table {', '.join(map(format_name, missing))}"

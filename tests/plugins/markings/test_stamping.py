@@ -1,0 +1,154 @@
+import pytest
+
+from iceveil.api import BadRequest, Conflict, Refusal
+from iceveil.testing import make_resource
+
+
+def expire(*ids):
+    return {"action": "remove-snapshots", "snapshot-ids": list(ids)}
+
+
+async def test_an_unmarked_commit_is_forwarded_as_it_came(lake):
+    pin = {"type": "assert-table-uuid", "uuid": lake.table("work.t").uuid}
+    body = {"requirements": [pin], "updates": [lake.snapshot(1)]}
+    assert await lake.plugin.review(lake.change("commit", "work.t", body, lake.uma)) is None
+
+
+async def test_the_stored_form_is_stable(marked):
+    await marked.commit("work.t", marked.snapshot(2, 1, {"iceveil.markings": "FIN", "iceveil.inputs": "raw.customers"}))
+    summary = marked.table("work.t").metadata["snapshots"][-1]["summary"]
+    assert summary["iceveil.markings"] == "FIN,PII"
+    assert summary["iceveil.markings.origins"] == (
+        '{"version":1,"origins":{"FIN":["writer"],"PII":["input raw.customers","parent 1","writer"]}}'
+    )
+
+
+@pytest.mark.parametrize(
+    "summary",
+    [
+        {},
+        {"iceveil.markings": ""},
+        {"iceveil.markings": " , "},
+        {"Iceveil.Markings": ""},
+        {"iceveil.markings.origins": "{}"},
+    ],
+)
+async def test_a_writer_cannot_remove_the_parents_marking(marked, summary):
+    await marked.commit("work.t", marked.snapshot(2, 1, summary))
+    await marked.commit("work.t", expire(1))
+    assert marked.stamps("work.t") == ["PII"]
+    assert "Iceveil.Markings" not in marked.table("work.t").metadata["snapshots"][0]["summary"]
+
+
+async def test_a_forged_empty_stamp_is_dropped(lake):
+    await lake.commit("work.t", lake.snapshot(1, summary={"iceveil.markings": ""}))
+    assert lake.stamps("work.t") == [None]
+
+
+async def test_a_marking_passes_through_the_snapshots_of_one_commit(lake):
+    first = lake.snapshot(1, summary={"ICEVEIL.MARKINGS": " PII ,FIN"})
+    await lake.commit("work.t", first, lake.snapshot(2, 1), lake.snapshot(3, 2), lake.snapshot(4), expire(1))
+    assert lake.stamps("work.t") == ["FIN,PII", "FIN,PII", None]
+
+
+async def test_a_cherry_pick_brings_the_markings_of_its_source(marked):
+    await marked.commit("work.t", marked.snapshot(2, summary={"source-snapshot-id": "1"}))
+    assert marked.stamps("work.t") == ["PII", "PII"]
+
+
+@pytest.mark.parametrize("same", [{"snapshot-id": 1}, {"manifest-list": "s3://lake/1.avro"}])
+async def test_removing_a_snapshot_and_adding_it_again_does_not_wash_it(marked, same):
+    await marked.commit("work.t", expire(1), marked.snapshot(2, **same))
+    assert marked.stamps("work.t") == ["PII"]
+
+
+async def test_an_action_in_capitals_is_stamped_too(marked):
+    body = await marked.review("work.t", marked.snapshot(2, 1) | {"action": "ADD-SNAPSHOT"})
+    assert body["updates"][0]["snapshot"]["summary"]["iceveil.markings"] == "PII"
+
+
+@pytest.mark.parametrize("fields", [{"parent": 9}, {"summary": {"source-snapshot-id": "9"}}])
+async def test_a_relative_that_is_gone_makes_the_writer_try_again(lake, fields):
+    with pytest.raises(Conflict, match="no snapshot 9"):
+        await lake.review("work.t", lake.snapshot(1, **fields))
+
+
+@pytest.mark.parametrize(
+    ("summary", "words"),
+    [
+        ({"iceveil.markings": "pii"}, "Unknown marking pii .*did you mean PII"),
+        ({"iceveil.markings": ["PII"]}, "comma-separated text"),
+        ({"iceveil.inputs": 'raw.orders, raw."a,b"'}, 'no table raw."a,b"'),
+        ({"iceveil.inputs": "orders"}, "needs its namespace"),
+        ({"iceveil.inputs": 'raw."orders'}, "not a dotted name"),
+        ({"iceveil.inputs": ",".join(f"raw.t{n}" for n in range(257))}, "the limit is 256"),
+    ],
+)
+async def test_a_bad_snapshot_property_is_named(lake, summary, words):
+    with pytest.raises(BadRequest, match=words):
+        await lake.review("work.t", lake.snapshot(1, summary=summary))
+
+
+@pytest.mark.parametrize("odd", [{"Summary": {}}, {"parent_snapshot_id": 1}, {"snapshot-id": "2"}])
+async def test_a_snapshot_that_a_catalog_might_read_differently_is_refused(marked, odd):
+    with pytest.raises(BadRequest):
+        await marked.review("work.t", marked.snapshot(2, **odd))
+
+
+@pytest.mark.parametrize(
+    ("name", "summary"),
+    [("stage.customers", {}), ("work.u", {"iceveil.markings": "PII"}), ("work.u", {"iceveil.inputs": "work.t"})],
+)
+async def test_the_writer_must_hold_all_that_result(marked, name, summary):
+    with pytest.raises(Refusal, match="PII, which you do not hold"):
+        await marked.review(name, marked.snapshot(1, summary=summary), who=marked.uma)
+
+
+@pytest.mark.parametrize("middle", ["empty", "stamped", "older than its lineage"])
+async def test_lineage_reaches_through_a_table_in_between(lake, middle):
+    if middle != "empty":
+        await (lake.commit if middle == "stamped" else lake.bypass)("stage.customers", lake.snapshot(1))
+    await lake.commit("marts.orders", lake.snapshot(1))
+    assert lake.stamps("marts.orders") == ["PII"]
+
+
+async def test_an_input_that_was_built_from_unmarked_data_passes_nothing_on(lake):
+    await lake.bypass("stage.customers", lake.snapshot(1, summary={"iceveil.markings": ""}))
+    await lake.commit("marts.orders", lake.snapshot(1), who=lake.uma)
+    assert lake.stamps("marts.orders") == [""]
+
+
+async def test_a_lineage_cycle_ends_and_passes_its_markings_round(lake):
+    await lake.commit("loop.a", lake.snapshot(1))
+    assert lake.stamps("loop.a") == ["PII"]
+
+
+async def test_another_spelling_of_an_output_inherits_too(lake):
+    await lake.create("Stage.CUSTOMERS")
+    await lake.commit("Stage.CUSTOMERS", lake.snapshot(1))
+    assert lake.stamps("Stage.CUSTOMERS") == ["PII"]
+
+
+async def test_dropping_an_input_refuses_commits_and_creating_it_again_lifts_nothing(lake):
+    await lake.commit("stage.customers", lake.snapshot(1))
+    await lake.commit("marts.orders", lake.snapshot(1))
+    del lake.context.tables[make_resource("stage.customers")]
+    with pytest.raises(BadRequest, match=r"no table stage\.customers"):
+        await lake.review("marts.orders", lake.snapshot(2))
+    await lake.create("stage.customers")
+    await lake.commit("marts.orders", lake.snapshot(2))
+    assert lake.stamps("marts.orders") == ["PII", "PII"]
+
+
+async def test_an_input_that_is_marked_in_the_same_transaction_counts(lake):
+    other = lake.change("commit", "raw.orders", {"updates": [lake.snapshot(1, summary={"iceveil.markings": "FIN"})]})
+    await lake.commit("work.t", lake.snapshot(1, summary={"iceveil.inputs": "raw.orders"}), others=(other,))
+    assert lake.stamps("work.t") == ["FIN"]
+
+
+async def test_a_marking_that_the_file_lacks_is_held_by_nobody(lake):
+    await lake.bypass("work.t", lake.snapshot(1, summary={"iceveil.markings": "GONE"}))
+    [denial] = await lake.denials("work.t", lake.carla)
+    assert "marking GONE, because the markings file does not have it" in denial.reason
+    with pytest.raises(Refusal, match="GONE"):
+        await lake.review("work.u", lake.snapshot(1, summary={"iceveil.inputs": "work.t"}))
