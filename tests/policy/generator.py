@@ -90,7 +90,9 @@ FORMS = {
         "{D} + {D}", "{D} - {I}", "round({D} * {D}, 2)", "round({D}, 1)", "-{D}", "abs({D})", "{D} % 0.75",
         "CAST({I} AS DECIMAL(18, 2))", "CASE WHEN {B} THEN {D} ELSE {D} END", "CAST({D} * 0.5 AS DECIMAL(18, 2))",
     ],
-    "F": ["{F} + {F}", "{F} * {I}", "{I} / 10", "{F} / 3", "floor({F})", "abs({F})", "round({F})", "CAST({D} AS DOUBLE)"],
+    "F": [
+        "{F} + {F}", "{F} * {I}", "{I} / 10", "{F} / 3", "floor({F})", "abs({F})", "round({F})", "CAST({D} AS DOUBLE)",
+    ],
     "S": [
         "{S} || {S}", "lower({S})", "upper({S})", "trim({S})", "ltrim({S})", "rtrim({S}, 'b😀')", "substring({S}, 2)",
         "substring({S} FROM 2 FOR 2)", "left({S}, abs({I}))", "right({S}, abs({I}))", "replace({S}, 'a', '$1')",
@@ -111,7 +113,8 @@ FORMS = {
 }  # fmt: skip
 LEAVES = {"B": ["b"], "I": ["i", "n"], "D": ["d"], "F": ["f"], "S": ["s", "u"], "T": ["day"], "Z": ["at"]}
 CONTEXT = {
-    "B": [("is_role_in_session('B')", "TRUE"), ("is_role_in_session('C')", "FALSE"), ("user_has_tag('region', 'EU')", "TRUE")],
+    "B": [("is_role_in_session('B')", "TRUE"), ("is_role_in_session('C')", "FALSE"),
+          ("user_has_tag('region', 'EU')", "TRUE")],
     "S": [("current_user()", "'it''s'"), ("current_role()", "'A'"), ("user_tag('none')", "CAST(NULL AS VARCHAR)")],
     "T": [("current_date()", "DATE '2024-02-29'")],
 }  # fmt: skip

@@ -1,7 +1,12 @@
+import hashlib
+from pathlib import Path
+
 import pytest
 
 from iceveil.api import ExpressionError
 from iceveil.policy import NO_REDACTION, check_expression, fold
+from iceveil.policy.context import CONTEXT_ARITY
+from iceveil.policy.functions import FUNCTIONS
 from tests.policy.kit import TODAY, caller, columns, mask, masked, read, resolved, row_filter, table_of
 
 FIELDS = columns(id="long", region="string")
@@ -143,6 +148,16 @@ def test_the_folded_form_reads_as_sql():
 def test_sql_that_cannot_work_is_refused_at_load_with_its_cause(sql, message):
     with pytest.raises(ExpressionError, match=message):
         check_expression(sql)
+
+
+def test_a_hash_is_spelled_as_in_trino():
+    digest = hashlib.sha256(b"a").hexdigest().upper()
+    assert masked("string", "to_hex(sha256(to_utf8(c)))", "a", dialect="trino") == [digest]
+
+
+def test_the_reference_lists_every_function():
+    reference = (Path(__file__).parents[2] / "docs" / "expressions.md").read_text()
+    assert [name for name in (*FUNCTIONS, *CONTEXT_ARITY) if name.islower() and f"`{name}(" not in reference] == []
 
 
 def test_keyed_hash_needs_a_key():

@@ -173,6 +173,20 @@ def test_a_filter_keeps_exactly(type_, sql, kept, withheld):
     ]
 
 
+@pytest.mark.parametrize(("type_", "far"), [("date", 2**31 - 1), ("timestamp", 2**63 - 1), ("timestamptz", -(2**63))])
+@pytest.mark.parametrize(
+    "sql",
+    [
+        "truncate_to_year(val)",
+        "val + INTERVAL '1' MONTH",
+        "CASE WHEN year(val) < 0 THEN NULL ELSE val END",
+        "CASE WHEN CAST(CAST(val AS DATE) AS VARCHAR) = '' THEN NULL ELSE val END",
+    ],
+)
+def test_a_moment_beyond_the_calendar_cannot_be_computed(type_, far, sql):
+    assert [value is None for value in masked(type_, sql, far, 0)] == [True, False]
+
+
 def test_nanoseconds_count_in_a_comparison():
     fields = columns(c="timestamp_ns")
     program = resolved(table_of(fields), row_filter("c > '1970-01-01'")).redaction.compile(schema_of(fields))

@@ -53,6 +53,12 @@ def test_uuids_are_matched():
     assert read(fields, rows, policy, mappings={("gov", "e"): mapping(fields, rows[1:])}) == rows[1:]
 
 
+def test_a_date_beyond_the_calendar_is_matched():
+    fields, rows = columns(id="long", day="date"), [(1, 0), (2, 2**31 - 1)]
+    policies = row_filter("day IN (SELECT day FROM gov.e)"), mask("day", "NULL")
+    assert read(fields, rows, *policies, mappings={("gov", "e"): mapping(fields, rows[1:])}) == [(2, None)]
+
+
 def test_a_row_whose_key_cannot_be_computed_is_withheld():
     policy = row_filter("NOT EXISTS (SELECT 1 FROM gov.e WHERE e.n = CAST(code AS INT))")
     assert read(

@@ -112,6 +112,14 @@ def test_a_field_that_left_its_masked_struct_refuses_the_read():
     assert "moved" in resolved(table_of(before, after), mask("home", "NULL")).fault
 
 
+def test_a_struct_under_its_former_name_keeps_the_masks_on_its_fields():
+    now = [field(1, "place", struct(field(2, "city")))]
+    table = table_of([{**now[0], "name": "home"}], now)
+    whole = mask("place", "CASE WHEN place.city = 'Oslo' THEN home END", "whole")
+    program = resolved(table, whole, mask("place.city", "'*'")).redaction.compile(schema_of(now))
+    assert run(program, arrow(now, [({"city": "Oslo"},)])).rows() == [({"city": "*"},)]
+
+
 def test_hiding_every_column_refuses_the_read():
     assert resolved(TABLE, hide("id", "a"), hide("email", "b")).fault == "Every column is hidden, by a, b."
 

@@ -41,6 +41,12 @@ def test_an_old_name_keeps_its_last_schema():
         change([hide("email")], [FIELDS, RENAMED], [RENAMED])
 
 
+def test_a_field_inside_a_governed_struct_keeps_its_last_schema():
+    before = [field(1, "home", struct(field(2, "city"), field(3, "zip")))]
+    with pytest.raises(Refusal, match="each of its fields"):
+        change([hide("home")], [before], [[field(1, "home", struct(field(3, "zip")))]])
+
+
 def test_the_struct_around_a_governed_field_keeps_its_name_but_a_field_inside_one_need_not():
     before = [field(1, "home", struct(field(2, "city")))]
     with pytest.raises(Refusal, match="renamed"):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Sequence
-from datetime import datetime
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
@@ -11,6 +10,7 @@ import polars as pl
 from pyiceberg import types as t
 
 from iceveil.policy.exact import from_units, scale_of, to_units, whole_digits
+from iceveil.policy.moments import convert_moment, in_calendar
 from iceveil.policy.tree import MAX_DIGITS, Literal, PolicyError, literal
 from iceveil.policy.typed import (
     BYTES,
@@ -52,7 +52,7 @@ def cast(value: Typed, target: t.IcebergType) -> Typed:
     if isinstance(source, NUMBERS) and isinstance(target, NUMBERS):
         return _between_numbers(value, target)
     if isinstance(source, MOMENTS) and isinstance(target, MOMENTS):
-        return _between_moments(value, target)
+        return convert_moment(value, target)
     if isinstance(source, BYTES) and isinstance(target, BYTES):
         return _between_bytes(value, target)
     raise _no_cast(source, target)
@@ -84,21 +84,6 @@ def _between_numbers(value: Typed, target: t.IcebergType) -> Typed:
     return derive(result, target, value, can_fail=whole_digits(value.type) > room)
 
 
-def _between_moments(value: Typed, target: t.IcebergType) -> Typed:
-    moment = value.expr.dt.replace_time_zone(None) if isinstance(value.type, ZONED) else value.expr
-    if isinstance(target, t.DateType):
-        return derive(moment.dt.date(), target, value)
-    can_fail = isinstance(target, NANOS) and not isinstance(value.type, NANOS)
-    if can_fail:
-        moment = moment.cast(pl.Datetime("us"))
-        moment = pl.when(
-            moment.is_between(datetime.fromisoformat("1677-09-22"), datetime.fromisoformat("2262-04-11"))
-        ).then(moment)
-    moment = moment.cast(pl.Datetime("ns" if isinstance(target, NANOS) else "us"))
-    result = moment.dt.replace_time_zone("UTC") if isinstance(target, ZONED) else moment
-    return derive(result, target, value, can_fail=can_fail)
-
-
 def _between_bytes(value: Typed, target: t.IcebergType) -> Typed:
     if isinstance(target, t.BinaryType):
         return derive(value.expr, target, value)
@@ -122,7 +107,7 @@ def _from_text(text: pl.Expr, value: Typed, target: t.IcebergType) -> pl.Expr:
         case t.BooleanType():
             return text.str.to_lowercase().replace_strict(_BOOLEANS, default=None, return_dtype=pl.Boolean)
         case t.DateType():
-            return _only(text, f"{_DATE}").str.to_date("%Y-%m-%d", strict=False)
+            return _only(text, _DATE).str.to_date("%Y-%m-%d", strict=False)
         case t.TimeType():
             return _only(text, _TIME).str.to_time("%H:%M:%S%.f", strict=False)
         case t.UUIDType():
@@ -147,9 +132,11 @@ def _parse_timestamp(text: pl.Expr, *, zoned: bool) -> Typed:
 
 
 def _to_text(value: Typed) -> Typed:
+    if isinstance(value.type, t.DateType):
+        return derive(in_calendar(value.expr, value.type).cast(pl.String), t.StringType(), value, can_fail=True)
     if isinstance(value.type, t.UUIDType):
         text = value.expr.bin.encode("hex").str.replace("(.{8})(.{4})(.{4})(.{4})", "${1}-${2}-${3}-${4}-")
-    elif isinstance(value.type, (*EXACT, t.BooleanType, t.DateType)):
+    elif isinstance(value.type, (*EXACT, t.BooleanType)):
         text = value.expr.cast(pl.String)
     else:  # Engines disagree on how to write floats, times and timestamps.
         raise _no_cast(value.type, t.StringType())

@@ -11,6 +11,7 @@ from pyiceberg.expressions import AlwaysFalse, AlwaysTrue, BooleanExpression
 
 from iceveil.policy.casts import common_type, convert
 from iceveil.policy.columns import find_field
+from iceveil.policy.moments import in_calendar
 from iceveil.policy.tree import FALSE, Call, Field, Literal, Member, Node
 from iceveil.policy.typed import Typed, column, constant
 
@@ -55,7 +56,7 @@ def _among(node: Member, position: int, fields: Sequence[t.NestedField]) -> Bool
     values = node.rows.to_series(position).unique().sort()
     if (
         isinstance(type_, t.DateType | t.TimestampType | t.TimestamptzType)
-        and not values.dt.year().is_between(1, 9999).all()
+        and values.to_frame().select(in_calendar(pl.first(), type_)).to_series().has_nulls()
     ):
         return AlwaysTrue()
     if len(values) <= _MOST_VALUES:

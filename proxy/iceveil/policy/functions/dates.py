@@ -8,6 +8,7 @@ from pyiceberg import types as t
 
 from iceveil.policy.casts import cast
 from iceveil.policy.functions.signature import Function, Known, integer, moment, string
+from iceveil.policy.moments import in_calendar
 from iceveil.policy.tree import PolicyError
 from iceveil.policy.typed import NANOS, Typed, derive
 
@@ -39,17 +40,10 @@ def _code(unit: str, value: Typed) -> str:
     return code
 
 
-def _in_calendar(value: pl.Expr, first: int = 1, last: int = 9999) -> pl.Expr:
-    """Null outside these years, where Polars would raise or wrap."""
-    return pl.when(value.dt.year().is_between(first, last)).then(value)
-
-
 def truncate(unit: str, value: Typed) -> Typed:
     """The start of the period, in the value's own type. Weeks start on Monday."""
-    if isinstance(value.type, NANOS):
-        result = _in_calendar(value.expr, first=1678).dt.truncate("1" + _code(unit, value))
-        return derive(result, value.type, value, can_fail=True)
-    return derive(value.expr.dt.truncate("1" + _code(unit, value)), value.type, value)
+    result = in_calendar(value.expr, value.type).dt.truncate("1" + _code(unit, value))
+    return derive(result, value.type, value, can_fail=True)
 
 
 def _add(unit: str, count: Typed, value: Typed) -> Typed:
@@ -58,7 +52,7 @@ def _add(unit: str, count: Typed, value: Typed) -> Typed:
     most = _MOST_YEARS * _UNITS["year"][1] // _UNITS[unit][1]
     steps = count.expr.cast(pl.Int64)
     offset = pl.when(steps.is_between(-most, most)).then(steps).cast(pl.String) + _code(unit, value)
-    result = _in_calendar(_in_calendar(value.expr).dt.offset_by(offset))
+    result = in_calendar(in_calendar(value.expr, value.type).dt.offset_by(offset), value.type)
     return derive(result, value.type, count, value, can_fail=True)
 
 
@@ -69,7 +63,7 @@ def add_days(value: Typed, days: Typed) -> Typed:
 
 def _part(read: Callable[[pl.Expr], pl.Expr], value: Typed) -> Typed:
     timestamp = cast(value, t.TimestampType()) if isinstance(value.type, t.DateType) else value
-    return derive(read(timestamp.expr).cast(pl.Int64), t.LongType(), value)
+    return derive(read(in_calendar(timestamp.expr, timestamp.type)).cast(pl.Int64), t.LongType(), value, can_fail=True)
 
 
 PARTS: dict[str, Callable[[pl.Expr], pl.Expr]] = {

@@ -1,6 +1,8 @@
 """Functions made for masks. Those that Iceberg's read restrictions also have give the same results."""
 
 from functools import partial
+from itertools import product
+from string import ascii_lowercase, digits
 
 import polars as pl
 import polars_hash
@@ -13,12 +15,15 @@ from iceveil.policy.tree import PolicyError
 from iceveil.policy.typed import BYTES, INTEGERS, Typed, derive, dtype, make_struct, type_name
 
 STRING = t.StringType()
-_REPLACED = [chr(code) for code in range(128) if chr(code) not in "(),.-@x"]
+# The time goes into each match, so common runs come first and are replaced at once.
+_RUNS = [(digits, 3), (digits, 2), (ascii_lowercase, 2), ([chr(i) for i in range(128) if chr(i) not in "(),.-@x"], 1)]
+_PLAIN = ["".join(run) for alphabet, length in _RUNS for run in product(alphabet, repeat=length)]
+_MASKED = [("n" if run.isdigit() else "x") * len(run) for run in _PLAIN]
 
 
 def _mask_alphanum(text: pl.Expr) -> pl.Expr:
     ascii_text = text.str.replace_all(r"[^\x00-\x7f]", "x")
-    return ascii_text.str.replace_many(_REPLACED, ["n" if each.isdigit() else "x" for each in _REPLACED])
+    return ascii_text.str.replace_many(_PLAIN, _MASKED, leftmost=True)
 
 
 def _show_first_4(text: Typed) -> Typed:
@@ -64,8 +69,8 @@ def _hash(value: Typed, key: str | None = None) -> Typed:
     hashes = polars_hash.CryptographicHashingNameSpace(data)
     digest = hashes.sha2_256() if key is None else hashes.hmac_sha256(key=key)
     if is_integer:
-        digits = 8 if isinstance(value.type, t.IntegerType) else 16
-        digest = digest.str.head(digits).str.decode("hex").bin.reinterpret(dtype=dtype(value.type))
+        width = 8 if isinstance(value.type, t.IntegerType) else 16
+        digest = digest.str.head(width).str.decode("hex").bin.reinterpret(dtype=dtype(value.type))
     elif isinstance(value.type, t.BinaryType):
         digest = digest.str.decode("hex")
     return derive(digest, value.type, value)

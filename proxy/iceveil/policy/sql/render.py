@@ -3,11 +3,14 @@
 import re
 from datetime import date, datetime, time
 
+import polars as pl
 from pyiceberg import types as t
 
 from iceveil.api import Name
 from iceveil.policy.compiler import public_name
+from iceveil.policy.moments import in_calendar
 from iceveil.policy.tree import TRUE, Call, Column, Exists, Fault, Field, Literal, Member, Node, Value
+from iceveil.policy.typed import MOMENTS
 
 _INFIX = {"AND", "OR", "=", "<", "<=", ">", ">=", "+", "-", "*", "/", "TRINO /", "%"}
 _LOOSE = {*_INFIX, "NOT", "NEGATE", "IN", "IS NULL", "LIKE", "ILIKE"}
@@ -104,6 +107,9 @@ def _exists(node: Exists) -> str:
 
 
 def _member(node: Member) -> str:
-    rows = [_row(list(map(_constant, row, node.types))) for row in node.rows.head(_MOST_ROWS).rows()]
+    shown = node.rows.head(_MOST_ROWS).select(
+        in_calendar(pl.nth(i), type_) if isinstance(type_, MOMENTS) else pl.nth(i) for i, type_ in enumerate(node.types)
+    )
+    rows = [_row(list(map(_constant, row, node.types))) for row in shown.rows()]
     more = f" /* and {node.rows.height - _MOST_ROWS} more */" if node.rows.height > _MOST_ROWS else ""
     return f"{_row(list(map(_operand, node.args)))} IN ({', '.join(rows)}{more})"
