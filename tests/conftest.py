@@ -19,3 +19,11 @@ settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 def catalog(tmp_path):
     with Catalog(tmp_path / "catalog") as running:
         yield running
+
+
+@pytest.fixture
+def lake(shared_lake):
+    """The module's `shared_lake`, with its catalog's hook and record of calls cleared."""
+    shared_lake.catalog.hook = None
+    shared_lake.catalog.calls.clear()
+    return shared_lake

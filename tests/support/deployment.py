@@ -90,6 +90,7 @@ class Deployment:
         return self
 
     def __exit__(self, *_):
+        # Workers end by themselves when their supervisor does.
         self.process.kill()
         self.process.wait()
 
@@ -157,12 +158,12 @@ class Http:
     """One caller's raw requests. A path is relative to /v1/<prefix>/ unless it starts with a slash."""
 
     def __init__(self, deployment, token):
-        self.deployment, self.token = deployment, token
+        self.deployment, self.token, self.prefix = deployment, token, deployment.prefix
 
     def request(self, method, path, body=None, headers=None, **options):
-        path = path if path.startswith("/") else f"/v1/{self.deployment.prefix}".rstrip("/") + f"/{path}"
+        path = path if path.startswith("/") else f"/v1/{self.prefix}".rstrip("/") + f"/{path}"
         headers = {"Authorization": f"Bearer {self.token}"} | (headers or {})
-        prepared = requests.Request(method, self.deployment.url, headers, json=body, **options).prepare()
+        prepared = requests.Request(method, "http://127.0.0.1", headers, json=body, **options).prepare()
         prepared.url = self.deployment.url + path + prepared.path_url.removeprefix("/")
         with requests.Session() as session:
             return session.send(prepared, timeout=100)

@@ -1,5 +1,6 @@
 """Reads a write's body: which privileges it needs, and what it makes of the table's schemas."""
 
+import json
 from collections.abc import Iterator, Sequence
 
 from iceveil.api import BadRequest, Json, Privilege, Table
@@ -37,6 +38,7 @@ _ALTERS = frozenset(
         "set-current-view-version",
     }
 )
+_NAME_MAPPING = "schema.name-mapping.default"
 _PATH_PROPERTIES = frozenset({"location", "location_uri", "path", "default-base-location", "metadata_location"})
 
 
@@ -124,6 +126,34 @@ def schemas_after(commit: Json, table: Table | None) -> tuple[list[Json], Json] 
     if not touched or not kept:
         return None
     return list(kept.values()), current or next(iter(kept.values()))
+
+
+def remapped_names(commit: Json, schemas: Sequence[Json]) -> list[str]:
+    """The columns that a new name mapping would hand to another field, and so take from under their masks."""
+    borne = {pair for schema in schemas for pair in _named_ids(schema, "id")}
+    mapped: set[tuple[str, object]] = set()
+    for update in updates_of(commit, "set-properties"):
+        try:
+            mapped.update(_named_ids(json.loads(update["updates"].get(_NAME_MAPPING, "[]")), "field-id"))
+        except (ValueError, RecursionError):
+            raise BadRequest(f"{_NAME_MAPPING} is not valid JSON") from None
+    names = {name for name, _ in borne}
+    return sorted({name for name, number in mapped - borne if name in names and number is not None})
+
+
+def _named_ids(node: object, id_key: str, parent: str = "") -> Iterator[tuple[str, object]]:
+    """Each dotted name in a schema or a name mapping, with its field id. Lists and maps are not entered."""
+    if isinstance(node, list):
+        for child in node:
+            yield from _named_ids(child, id_key, parent)
+    elif isinstance(node, dict):
+        if id_key not in node and "names" not in node:
+            yield from _named_ids(node.get("fields"), id_key, parent)
+        names = node.get("names", [node["name"]] if "name" in node else [])
+        for name in names if isinstance(names, list) else ():
+            number = node.get(id_key)
+            yield f"{parent}{name}", number if isinstance(number, int) else None
+            yield from _named_ids(node.get("fields") or node.get("type"), id_key, f"{parent}{name}.")
 
 
 def shape_of(schema: Json) -> Table:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 
@@ -34,8 +34,8 @@ class _Fold:
 class Judge:
     """Plugins are asked afresh each time. Only what is a pure function of their answers is cached."""
 
-    def __init__(self, mappings: Mappings, hash_key: str | None) -> None:
-        self._mappings, self._hash_key = mappings, hash_key
+    def __init__(self, mappings: Mappings, hash_key: str | None, clock: Callable[[], float] = time.time) -> None:
+        self._mappings, self._hash_key, self._clock = mappings, hash_key, clock
         self._folds: LRUCache[Hashable, _Fold] = LRUCache(8192)
 
     async def judge(
@@ -65,7 +65,7 @@ class Judge:
         return Verdict(request.resource, privileges, denials, sum(restrictions, ()), _UNRESTRICTED), restrictions
 
     async def _resolve(self, restrictions: Restrictions, request: AccessRequest, table: Table | None) -> Resolution:
-        who, day = request.principal, int(time.time() // 86400)
+        who, day = request.principal, int(self._clock() // 86400)
         key = (restrictions, who.user, who.roles, who.inherited_roles, tuple(who.tags.items()), day)
         known = self._folds.get(key)
         if known is None:

@@ -111,6 +111,6 @@ def _refusal_to_copy(caller: Caller, loaded: Loaded) -> Refusal | None:
     if isinstance(caller.signer, CallersToken) and not vends_access(loaded.result):
         return Refusal("The catalog vends you no storage credentials for this table, so its rows are not served")
     own_restrictions: Json = loaded.result.get("read-restrictions") or {}
-    if any(own_restrictions.values()):
+    if any(value not in (None, [], True) for value in own_restrictions.values()):
         return Refusal("The catalog sets read-restrictions of its own on this table, which a governed copy would lose")
     return None

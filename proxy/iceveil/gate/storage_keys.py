@@ -11,7 +11,7 @@ from iceveil.gate.sessions import Session
 from iceveil.gate.tickets import issue_ticket, open_ticket
 from iceveil.sealing import Sealer
 
-_PURPOSE = "storage key"
+PURPOSE = "storage key"
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,14 @@ def mint_key(sealer: Sealer, permit: Governed, lifetime: float) -> StorageKey:
         "location": permit.location,
         "binding": permit.binding,
     }
-    token = issue_ticket(sealer, _PURPOSE, {**claims, "session": caller.session.to_claims()}, expires_at)
+    token = issue_ticket(sealer, PURPOSE, {**claims, "session": caller.session.to_claims()}, expires_at)
     caller.entry.properties["storage_key_id"] = claims["id"]
     return StorageKey(**claims, token=token, expires_at=expires_at, session=caller.session)
 
 
 def open_key(sealer: Sealer, token: str) -> StorageKey | None:
     """None if it was altered. It may have expired."""
-    claims = open_ticket(sealer, _PURPOSE, token)
+    claims = open_ticket(sealer, PURPOSE, token)
     if claims is None:
         return None
     claims |= {"token": token, "table": tuple(claims["table"]), "session": Session.from_claims(claims["session"])}

@@ -114,8 +114,8 @@ class WriteGate:
                 {} if Privilege.LOCATE in verdict.privileges else await self.staging.placement(caller, resource, body)
             )
         _require(verdict, changes.privileges_to_commit(body, before, self.catalog.upstream.extra_locations))
-        if table and (after := changes.schemas_after(body, table)):
-            await asyncio.to_thread(check_schema_change, verdict.restrictions, table, *after)
+        if table and any(not restriction.shadow for restriction in verdict.restrictions):
+            await asyncio.to_thread(_check_columns_keep_their_policies, verdict, table, body)
         return _change(caller, "commit", resource, body, table)
 
     async def _open(
@@ -165,6 +165,15 @@ def _change(
 def _require(verdict: Verdict, needed: frozenset[Privilege]) -> None:
     if refusal := verdict.refusal_without(needed):
         raise refusal
+
+
+def _check_columns_keep_their_policies(verdict: Verdict, table: Table, commit: Json) -> None:
+    after = changes.schemas_after(commit, table)
+    if after:
+        check_schema_change(verdict.restrictions, table, *after)
+    if names := changes.remapped_names(commit, [*table.schemas, *(after[0] if after else ())]):
+        policies = ", ".join(sorted({restriction.name for restriction in verdict.restrictions}))
+        raise Refusal(f"The name mapping gives {', '.join(names)} to another column, which could undo {policies}")
 
 
 def _refusal_to_move(before: Verdict, after: Verdict) -> Refusal | None:

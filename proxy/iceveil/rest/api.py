@@ -1,6 +1,7 @@
 """Takes a catalog request through route, identify and admit to its handler."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 from aiohttp import web
 
@@ -14,7 +15,7 @@ from iceveil.rest.logins import TokenEndpoint, bearer_credential, oauth_error_re
 from iceveil.rest.planning import Planner
 from iceveil.rest.responses import error_response, json_response
 from iceveil.rest.routes import Access, Operation, parse_route
-from iceveil.telemetry.audit import Entry
+from iceveil.telemetry.audit import Entry, audited_object
 
 Handler = Callable[[Call], Awaitable[web.Response]]
 
@@ -88,13 +89,26 @@ class CatalogApi:
             return await _act(Call(request, route, caller, self._gate), body)
         place = request.query.get("warehouse") if operation.access is Access.CONFIG else route.prefix
         caller = await entrance.admit(entry, session, place, headers)
-        return await self._handlers[operation](Call(request, route, caller, self._gate))
+        call = Call(request, route, caller, self._gate)
+        try:
+            return await self._handlers[operation](call)
+        finally:
+            _name_the_target(call)
 
     def refuse(self, refusal: Refusal, entry: Entry) -> web.Response:
         if entry.operation == Operation.GetToken.name:
             return oauth_error_response(refusal, entry.query_id)
         # Java repeats any request that is told to retry, a commit included.
         return error_response(refusal, entry.query_id, may_retry=not entry.has_intent)
+
+
+def _name_the_target(call: Call) -> None:
+    """A request that ended before any verdict is still found by its table."""
+    entry = call.caller.entry
+    if not (entry.accessed or entry.modified) and "namespace" in call.route.parameters:
+        objects = entry.modified if call.route.operation.access is Access.WRITE else entry.accessed
+        with suppress(BadRequest):
+            objects.append(audited_object(call.target))
 
 
 def _forwarded(request: web.BaseRequest) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 import subprocess
 import sys
 import threading
@@ -22,7 +23,7 @@ def free_port() -> int:
 
 
 @contextmanager
-def serving(application: web.Application, port: int = 0) -> Iterator[str]:
+def serving(application: web.Application, port: int = 0, tls: ssl.SSLContext | None = None) -> Iterator[str]:
     """In a thread. Yields its URL."""
     loop = asyncio.new_event_loop()
     runner = web.AppRunner(application, access_log=None, shutdown_timeout=0.1)
@@ -30,8 +31,8 @@ def serving(application: web.Application, port: int = 0) -> Iterator[str]:
     thread.start()
     try:
         asyncio.run_coroutine_threadsafe(runner.setup(), loop).result()
-        asyncio.run_coroutine_threadsafe(web.TCPSite(runner, "127.0.0.1", port).start(), loop).result()
-        yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+        asyncio.run_coroutine_threadsafe(web.TCPSite(runner, "127.0.0.1", port, ssl_context=tls).start(), loop).result()
+        yield f"{'https' if tls else 'http'}://127.0.0.1:{runner.addresses[0][1]}"
     finally:
         asyncio.run_coroutine_threadsafe(runner.cleanup(), loop).result()
         loop.call_soon_threadsafe(loop.stop)

@@ -1,0 +1,121 @@
+"""Workers, stopping, and TLS."""
+
+import asyncio
+import datetime
+import ipaddress
+import json
+import os
+import signal
+import socket
+import ssl
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import requests
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from iceveil.cli.demo.servers import serving
+from iceveil.cli.demo.story import seed
+from tests.support.deployment import Deployment, eventually, ok, s3, sign_jwt, table_path
+from tests.support.lake import story_lake
+from tests.support.story import FULL, RESTRICTED, column, story_policies
+
+
+def worker_ids(lake):
+    return {int(record["instance"].rpartition(":")[2]) for record in lake.audit()}
+
+
+def is_alive(process_id):
+    try:
+        os.kill(process_id, 0)
+    except ProcessLookupError:
+        return False
+    return True
+
+
+def test_workers_share_the_port_the_metrics_the_trail_and_the_builds_and_a_dead_one_is_replaced(tmp_path_factory):
+    with story_lake(tmp_path_factory, story_policies(), {"workers": 2}) as lake, ThreadPoolExecutor(8) as pool:
+        rae = lake.http("rae", RESTRICTED)
+
+        def has_workers(count):
+            assert all(pool.map(lambda _: rae.get("/v1/config").ok, range(16)))
+            return len(worker_ids(lake)) == count
+
+        eventually(lambda: has_workers(2), 90)
+        plans = list(pool.map(lambda _: rae.plan("demo.regions"), range(16)))
+        assert len({plan["file-scan-tasks"][0]["data-file"]["file-path"] for plan in plans}) == 1
+        assert lake.metric("iceveil_builds_total") == 1
+        assert lake.metric("iceveil_requests_total", operation="PlanTableScan") == 16
+
+        lake.process.send_signal(signal.SIGHUP)
+        eventually(lambda: lake.metric("iceveil_reloads_total") == 2)
+        os.kill(min(worker_ids(lake)), signal.SIGKILL)
+        eventually(lambda: has_workers(3), 90)
+        assert column(lake.client("rae", RESTRICTED), "demo.regions", "id") == [1, 2, 4]
+        assert lake.stop() == 0
+        assert not any(map(is_alive, worker_ids(lake)))
+        assert lake.run("audit", "verify").returncode == 0
+
+
+def test_sigterm_goes_unready_finishes_what_was_accepted_and_records_it(tmp_path_factory):
+    release = threading.Event()
+
+    async def held(seen, forward):
+        await asyncio.to_thread(release.wait)
+        return await forward()
+
+    with story_lake(tmp_path_factory, story_policies()) as lake, ThreadPoolExecutor() as pool:
+        ok(lake.http("fay", FULL).get("/v1/config"))
+        lake.catalog.hook = held
+        waiting = pool.submit(lake.http("fay", FULL).commit, "demo.regions")
+        uploading = socket.create_connection(("127.0.0.1", lake.port))
+        head = f"POST /v1/{table_path('demo.regions', 'plan')} HTTP/1.1\r\nHost: x\r\nContent-Length: 2\r\n"
+        uploading.sendall(f"{head}Authorization: Bearer {sign_jwt('rae', RESTRICTED)}\r\n\r\n{{".encode())
+        eventually(lambda: len(lake.catalog.calls) > 1)
+
+        lake.process.terminate()
+        try:
+            eventually(lambda: requests.get(f"{lake.admin_url}/readyz", timeout=30).status_code == 503)
+            assert requests.get(f"{lake.admin_url}/healthz", timeout=30).ok
+            uploading.sendall(b"}")
+        finally:
+            release.set()
+        assert waiting.result().ok
+        assert uploading.makefile("rb").read().startswith(b"HTTP/1.1 200")
+        assert lake.process.wait(60) == 0
+        assert len(lake.audit(status=200)) == 3
+        assert all(json.loads(line)["level"] == "info" for line in lake.log().splitlines())
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, "iceveil test")])
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    path = tmp_path / "both.pem"
+    path.write_bytes(builder.add_extension(address, False).sign(key, hashes.SHA256()).public_bytes(pem) + private)
+    return str(path)
+
+
+def test_tls_to_the_caller_and_a_custom_authority_to_the_catalog(tmp_path, catalog, certificate, monkeypatch):
+    seed(catalog.sql)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    context.load_cert_chain(certificate)
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", certificate)
+    settings = {"tls": {"cert_file": certificate, "key_file": certificate}, "upstream": {"ca_file": certificate}}
+    with (
+        serving(catalog.embedded.application(), tls=context) as secure,
+        Deployment(tmp_path / "proxy", secure, story_policies(), settings) as proxy,
+    ):
+        proxy.url = proxy.url.replace("http:", "https:")
+        client = proxy.client("rae", RESTRICTED, planning=True)
+        table = client.load_table("demo.regions")
+        (task,) = table.scan().plan_files()
+        assert len(s3(table.config, task.file.file_path).content) == task.file.file_size_in_bytes
