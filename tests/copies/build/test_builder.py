@@ -3,20 +3,23 @@ import logging
 import math
 import pickle
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 import duckdb
 import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pyiceberg.conversions import to_bytes
 from pyiceberg.schema import Schema, index_by_id
-from pyiceberg.types import LongType, NestedField, StringType
+from pyiceberg.types import LongType, NestedField, StringType, TimestamptzNanoType, UnknownType
 
 from iceveil.api import Refusal, Unavailable
 from iceveil.copies.build import build_file, recipe, writer
+from iceveil.source import arrow_schema
 from tests.copies.build.every_type import EVERY_TYPE, rows_of_every_type
 from tests.copies.build.lake import Lake, hide, keep, mask, read_everywhere
 
@@ -179,6 +182,13 @@ def test_a_column_that_only_the_policy_reads_is_left_out(people, copy_chunks):
     assert people.rows() == [{"name": "M"}] * 3
 
 
+def test_a_select_of_a_constant_mask_alone_has_every_visible_row(people, copy_chunks):
+    people.write([person(index) for index in range(5)], row_group_size=2)
+    people.build(mask("secret", "'x'"), select=["secret"], deleted=[0], copy_chunks=copy_chunks)
+
+    assert people.rows() == [{"secret": "x"}] * 4
+
+
 def test_a_pickled_task_builds_the_same_bytes(people, copy_chunks, tmp_path):
     people.write([person(index) for index in range(50)], row_group_size=20)
     task = people.task(keep("id > 3"), mask("secret", "right(val, 2)"), deleted=[45], copy_chunks=copy_chunks)
@@ -257,3 +267,15 @@ def test_a_damaged_source_is_refused_without_its_path(people, copy_chunks, damag
         people.build(hide("secret"), copy_chunks=copy_chunks)
     assert people.path.name not in caught.value.message
     assert not people.output.exists()
+
+
+def test_the_types_of_format_version_3_are_written(people, copy_chunks):
+    added = NestedField(5, "moment", TimestamptzNanoType()), NestedField(6, "nothing", UnknownType())
+    schema = Schema(people.schema.fields[0], *added)
+    people.write(pa.table([[1], [1_000_000_001], [None]], schema=arrow_schema(schema)))
+    stats = build_file(replace(people.task(hide("secret"), copy_chunks=copy_chunks), schema=schema), people.output)
+
+    table = pq.read_table(people.output)
+    assert table["moment"].type == pa.timestamp("ns", "UTC")
+    assert (table["moment"][0].value, table["nothing"].null_count) == (1_000_000_001, 1)
+    assert stats.lower_bounds[5] == (1_000_000_001).to_bytes(8, "little")

@@ -6,6 +6,7 @@ import pytest
 from pyiceberg.schema import Schema
 from pyiceberg.types import ListType, LongType, NestedField, StringType
 
+from iceveil.api import Refusal
 from iceveil.copies.build import parquet, plain_file, thrift
 from tests.copies.build.lake import Lake, chunks_of, hide, keep, mask, read_everywhere
 
@@ -183,6 +184,23 @@ def test_a_promoted_type_gets_the_full_rewrite(people):
     assert people.copied() == [[]]
     assert pq.read_schema(people.output).field("id").type == pa.int64()
     assert people.rows() == MASKED
+
+
+def test_a_column_stored_as_required_is_encoded_again_and_the_others_are_copied(people):
+    people.write(pa.Table.from_pylist(ROWS, people.arrow.set(1, people.arrow.field("name").with_nullable(False))))
+    people.build(MASK)
+
+    assert people.copied() == [["id", "score"]]
+    assert people.rows() == MASKED
+
+
+def test_a_null_in_a_required_column_is_refused(people, copy_chunks):
+    people.write(
+        pa.Table.from_pylist([{"id": None}], people.arrow.set(0, people.arrow.field("id").with_nullable(True)))
+    )
+
+    with pytest.raises(Refusal, match="required"):
+        people.build(MASK, copy_chunks=copy_chunks)
 
 
 def test_a_column_added_since_gets_the_full_rewrite(people):

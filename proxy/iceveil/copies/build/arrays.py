@@ -12,7 +12,7 @@ def conform(array: pa.Array, field: pa.Field, absent: pa.Array | None = None) ->
     Arrow's own cast will not do: Polars nulls the fields of a null struct, and Arrow refuses that in a required field.
     """
     target = field.type
-    if pa.types.is_null(array.type):
+    if pa.types.is_null(array.type) or pa.types.is_null(target):
         array = pa.nulls(len(array), target)
     nulls = array.is_null() if array.null_count else None
     if nulls is not None and not field.nullable and (absent is None or pc.any(pc.and_not(nulls, absent)).as_py()):

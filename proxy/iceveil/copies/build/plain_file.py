@@ -3,6 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 import pyarrow as pa
@@ -46,6 +48,15 @@ def unusual_on_error() -> Iterator[None]:
         raise UnusualFile from None
 
 
+@dataclass(frozen=True, slots=True)
+class StoredColumn:
+    """Where a column's leaves are among the file's, and its schema elements under the table's names."""
+
+    leaf_indexes: range
+    elements: Sequence[Record]
+    signature: tuple[Any, ...]
+
+
 class PlainFile:
     """A source file's footer, checked against the columns to read."""
 
@@ -59,7 +70,7 @@ class PlainFile:
         footer = parquet.read_footer(self._tail)
         if "encryption" in footer:
             raise UnusualFile
-        self.leaf_indexes = _match_columns(footer["schema"], columns)
+        self.columns = _match_columns(footer["schema"], columns)
         self.row_groups = [RowGroup(self, group) for group in footer["row_groups"]]
         self._orders = footer.get("column_orders", []) if _is_trusted(footer.get("created_by", b"")) else []
 
@@ -122,7 +133,7 @@ class RowGroup:
 
     def chunks(self, column: Column) -> list[Chunk]:
         """The chunks of a fetched column, one for each leaf."""
-        return [self._chunks[index] for index in self._file.leaf_indexes[column.field_id]]
+        return [self._chunks[index] for index in self._file.columns[column.field_id].leaf_indexes]
 
     def decode(self, columns: Sequence[Column]) -> list[pl.Series]:
         """The values of the columns."""
@@ -133,7 +144,8 @@ class RowGroup:
             with unusual_on_error():
                 self.fetch(missing)
                 chunks = [chunk for column in missing for chunk in self.chunks(column)]
-                frame = pl.read_parquet(parquet.assemble([column.elements for column in missing], chunks, self.rows))
+                elements = [self._file.columns[column.field_id].elements for column in missing]
+                frame = pl.read_parquet(parquet.assemble(elements, chunks, self.rows))
             if frame.height != self.rows:
                 raise UnusualFile
             self._decoded.update(frame.to_dict())
@@ -144,11 +156,10 @@ class RowGroup:
         self._chunks, self._decoded = {}, {}
 
     def _indexes(self, columns: Iterable[Column]) -> set[int]:
-        return {index for column in columns for index in self._file.leaf_indexes[column.field_id]}
+        return {index for column in columns for index in self._file.columns[column.field_id].leaf_indexes}
 
 
-def _match_columns(schema: Sequence[Record], columns: Iterable[Column]) -> dict[int, range]:
-    """For each column's field id, the places of its leaves among the file's."""
+def _match_columns(schema: Sequence[Record], columns: Iterable[Column]) -> dict[int, StoredColumn]:
     stored: dict[int | None, tuple[Sequence[Record], range]] = {}
     first = 0
     for elements in parquet.split_columns(schema):
@@ -156,12 +167,22 @@ def _match_columns(schema: Sequence[Record], columns: Iterable[Column]) -> dict[
             raise UnusualFile
         leaves = range(first, first := first + sum("type" in element for element in elements))
         stored[elements[0].get("field_id")] = elements, leaves
-    matched = {}
-    for column in columns:
-        if column.field_id not in stored or signature(stored[column.field_id][0]) != column.signature:
-            raise UnusualFile
-        matched[column.field_id] = stored[column.field_id][1]
-    return matched
+    return {column.field_id: _match_column(column, *stored[column.field_id]) for column in columns}
+
+
+def _match_column(column: Column, stored: Sequence[Record], leaf_indexes: range) -> StoredColumn:
+    if (found := signature(stored)) == column.signature:
+        return StoredColumn(leaf_indexes, column.elements, found)
+    # Spark stores an optional field as required if its query could give no null.
+    stricter = [
+        ours | {"repetition": parquet.REQUIRED}
+        if (ours["repetition"], theirs["repetition"]) == (parquet.OPTIONAL, parquet.REQUIRED)
+        else ours
+        for ours, theirs in zip(column.elements, stored, strict=True)
+    ]
+    if found != signature(stricter):
+        raise UnusualFile
+    return StoredColumn(leaf_indexes, stricter, found)
 
 
 def _is_trusted(created_by: bytes) -> bool:

@@ -27,6 +27,8 @@ class Recipe:
     """All that builds share when they apply the same policy to the same columns."""
 
     program: Program
+    read_schema: Schema
+    """Without the columns that a mask replaces unread."""
     inputs: dict[str, Column]
     outputs: tuple[Column, ...]
     changed: dict[str, pl.Expr]
@@ -53,7 +55,7 @@ class Recipe:
         masks = {column.name: self.changed[column.name] for column in columns if column.name in self.changed}
         masked = _evaluate(frame, masks) if masks else frame
         return [
-            conform((masked if column.name in masks else frame)[column.name].to_arrow(), column.arrow)
+            conform(_to_arrow((masked if column.name in masks else frame)[column.name]), column.arrow)
             for column in columns
         ]
 
@@ -74,7 +76,10 @@ def recipe_for(redaction: Redaction, wanted: Schema) -> Recipe:
     outputs, changed = columns_of(program.output_schema), dict(program.changed)
     if not outputs:
         outputs, changed = columns_of(Schema(_FILLER)), {_FILLER.name: pl.lit(None, pl.Boolean)}
-    inputs = {column.name: column for column in columns_of(program.read_schema)}
+    untouched = {column.name for column in outputs} - changed.keys()
+    needed = {*untouched, *program.keep_columns, *program.changed_inputs}
+    read_schema = Schema(*(field for field in program.read_schema.fields if field.name in needed))
+    inputs = {column.name: column for column in columns_of(read_schema)}
     field_ids = frozenset(index_by_id(program.output_schema))
     constants = tuple(
         column
@@ -83,7 +88,7 @@ def recipe_for(redaction: Redaction, wanted: Schema) -> Recipe:
         and len(column.elements) == 1
         and changed[column.name].meta.is_literal(allow_aliasing=True)
     )
-    return Recipe(program, inputs, outputs, changed, constants, published_elements(outputs), field_ids)
+    return Recipe(program, read_schema, inputs, outputs, changed, constants, published_elements(outputs), field_ids)
 
 
 def frame_of(columns: Sequence[pl.Series], rows: int) -> pl.DataFrame:
@@ -94,6 +99,11 @@ def frame_of(columns: Sequence[pl.Series], rows: int) -> pl.DataFrame:
 def _evaluate(frame: pl.DataFrame, expressions: dict[str, pl.Expr]) -> pl.DataFrame:
     # Unlike `select`, this repeats a constant for every row.
     return frame.with_columns([expression.alias(name) for name, expression in expressions.items()])
+
+
+def _to_arrow(series: pl.Series) -> pa.Array:
+    # Handed over as views, strings are copied once, by Arrow's cast.
+    return series.to_arrow(compat_level=pl.CompatLevel.newest() if series.dtype == pl.String else None)
 
 
 def _live_rows(deleted: FrozenBitMap, start: int, rows: int) -> pl.Series:

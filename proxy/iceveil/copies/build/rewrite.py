@@ -11,7 +11,7 @@ from iceveil.source import read_file
 def rewrite(task: BuildTask, recipe: Recipe, writer: GovernedWriter) -> None:
     """Add the file's visible rows to `writer`."""
     start = 0
-    for table in read_file(task.storage, task.file, recipe.program.read_schema):
+    for table in read_file(task.storage, task.file, recipe.read_schema):
         frame = pl.DataFrame(table) if table.num_columns else frame_of([], table.num_rows)
         for batch in recipe.batches(frame, recipe.visible(frame, task.deleted, start)):
             writer.add_rows(batch)

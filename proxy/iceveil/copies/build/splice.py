@@ -43,7 +43,7 @@ def _add_group(recipe: Recipe, file: PlainFile, group: RowGroup, visible: pl.Ser
     if visible.all():
         with unusual_on_error():
             group.fetch(recipe.inputs[name] for name in needed)
-            copied = _copyable(recipe, file, group, untouched)
+            copied = _copyable(file, group, untouched)
         if copied:
             _copy_group(recipe, group, copied, writer)
             return
@@ -76,12 +76,8 @@ def _decode(recipe: Recipe, group: RowGroup, names: Sequence[str]) -> pl.DataFra
     return frame_of(group.decode([recipe.inputs[name] for name in dict.fromkeys(names)]), group.rows)
 
 
-def _copyable(recipe: Recipe, file: PlainFile, group: RowGroup, untouched: Sequence[Column]) -> list[Column]:
-    columns = [
-        column
-        for column in untouched
-        if column.signature == recipe.inputs[column.name].signature and _is_well_described(file, group, column)
-    ]
+def _copyable(file: PlainFile, group: RowGroup, untouched: Sequence[Column]) -> list[Column]:
+    columns = [column for column in untouched if _is_well_described(file, group, column)]
     chunks = [pair for column in columns for pair in zip(column.leaves, group.chunks(column), strict=True)]
     unsafe = unsafe_leaves(chunks, group.rows)
     return [column for column in columns if not any(leaf.field_id in unsafe for leaf in column.leaves)]
@@ -89,7 +85,10 @@ def _copyable(recipe: Recipe, file: PlainFile, group: RowGroup, untouched: Seque
 
 def _is_well_described(file: PlainFile, group: RowGroup, column: Column) -> bool:
     """Whether the source's footer gives all that a governed one needs, so that the values need not be decoded."""
-    for leaf, index, chunk in zip(column.leaves, file.leaf_indexes[column.field_id], group.chunks(column), strict=True):
+    stored = file.columns[column.field_id]
+    if stored.signature != column.signature:
+        return False
+    for leaf, index, chunk in zip(column.leaves, stored.leaf_indexes, group.chunks(column), strict=True):
         if chunk.metadata["type"] != leaf.physical_type:
             return False
         if leaf.repeated or leaf.has_nan_count:
