@@ -1,27 +1,51 @@
 """`iceveil check`."""
 
 import asyncio
-import json
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
 
-from iceveil.api import config_option
+from iceveil.api import Refusal, Rule, config_option, did_you_mean, fold_case
+from iceveil.cli.catalog_lint import lint_catalog
+from iceveil.cli.directory import rules_of
+from iceveil.cli.output import Finding, json_option, report
+from iceveil.policy import lint
 from iceveil.server.runtime import load_checked, open_runtime
 from iceveil.server.worker import tls_context
 
 
 @click.command()
+@click.option("--catalog", "with_catalog", is_flag=True, help="Also hold the policies against the catalog's tables.")
 @config_option
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def check(config: Path, as_json: bool) -> None:
-    """Validate the configuration and the policies, and print the policy revision."""
-    revision = asyncio.run(_revision(config))
-    click.echo(json.dumps({"policy_revision": revision}) if as_json else f"OK. Policy revision {revision}")
+@json_option
+def check(config: Path, with_catalog: bool, as_json: bool) -> None:
+    """Validate the configuration and the policies, and print the policy revision. Offline without --catalog."""
+    revision, findings = asyncio.run(_check(config, with_catalog))
+    report(findings, f"Policy revision {revision}", as_json=as_json, policy_revision=revision)
 
 
-async def _revision(path: Path) -> str:
+async def _check(path: Path, with_catalog: bool) -> tuple[str, list[Finding]]:
     config = await load_checked(path)
     tls_context(config)
     async with open_runtime(config, audited=False) as runtime:
-        return runtime.gate.entrance.policies.revision
+        policies = runtime.gate.entrance.policies
+        rules = rules_of(policies)
+        linted = lint(dict.fromkeys(rule.restriction for rule in rules if rule.restriction), None, None)
+        findings = [Finding(each.severity, each.policy, each.message, each.hint) for each in linted]
+        findings += _unknown_warehouses(rules, config.settings.upstream.warehouse)
+        if with_catalog:
+            try:
+                findings += [finding async for finding in lint_catalog(runtime)]
+            except Refusal as refusal:
+                findings.append(Finding("error", "catalog", refusal.message, "run `iceveil doctor`"))
+        return policies.revision, list(dict.fromkeys(findings))
+
+
+def _unknown_warehouses(rules: Sequence[Rule], configured: Sequence[str]) -> Iterator[Finding]:
+    known = set(map(fold_case, configured))
+    for rule in rules:
+        if rule.warehouse and fold_case(rule.warehouse) not in known:
+            effect = "it never holds" if configured else "it holds in whichever warehouse is served"
+            message = f"the warehouse {rule.warehouse} is not in upstream.warehouse, so {effect}"
+            yield Finding("warning", rule.name, message, did_you_mean(rule.warehouse, configured) or "add it there")

@@ -1,7 +1,8 @@
 """The command group. Each command is imported when it is run, so that quick ones start quickly."""
 
+import logging
 import sys
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
@@ -10,13 +11,26 @@ from typing import Any, TypeVar, cast
 import click
 
 from iceveil.api import ConfigError, Options, Refusal
+from iceveil.cli.output import BAD_CONFIGURATION, CHECK_FAILED, print_json, print_line
 from iceveil.config.load import Config, load_config
 from iceveil.config.plugins import installed
+from iceveil.telemetry.logs import JsonFormatter
 
-CHECK_FAILED = 1
-BAD_CONFIGURATION = 2
-
-_COMMANDS = ("check", "demo", "init", "serve", "share")
+# Summaries are here so that --help need not import Polars and PyArrow.
+_COMMANDS = {
+    "check": "Find mistakes in the configuration and the policies.",
+    "demo": "Show masked reads, a refused write and the audit trail.",
+    "doctor": "Check a live deployment, and say how to fix what is wrong.",
+    "explain": "Show what a caller would get from a table, and why.",
+    "init": "Write a starter configuration.",
+    "preview": "Show the rows that a caller would read.",
+    "purge": "Erase a table's governed copies.",
+    "schema": "Print the JSON Schema of a YAML file.",
+    "serve": "Run the proxy.",
+    "share": "Share tables with outside consumers.",
+    "test": "Run policy tests, offline.",
+    "warm": "Build a governed copy ahead of its first read.",
+}
 
 O = TypeVar("O", bound=Options)  # noqa: E741
 
@@ -49,16 +63,33 @@ class Commands(click.Group):
         entry_point = installed("commands").get(cmd_name)
         return entry_point.load() if entry_point else None
 
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        summaries = {name: entry.load().get_short_help_str(65) for name, entry in installed("commands").items()}
+        with formatter.section("Commands"):
+            formatter.write_dl(sorted((summaries | _COMMANDS).items()))
+
     def invoke(self, ctx: click.Context) -> Any:
         ctx.obj = ConfiguredDeployment
+        as_json = "--json" in ctx.args
+        if logging.lastResort:
+            # Python's own form would print an exception's text, which may quote a cell or a key.
+            logging.lastResort.setFormatter(JsonFormatter())
         try:
             return super().invoke(ctx)
         except ConfigError as error:
-            click.echo(error, err=True)
-            sys.exit(BAD_CONFIGURATION)
+            lines, status = list(map(str, error.problems)), BAD_CONFIGURATION
+            details = {"problems": list(map(asdict, error.problems))}
         except Refusal as refusal:
-            click.echo(refusal.message, err=True)
-            sys.exit(CHECK_FAILED)
+            lines, status, details = [refusal.message], CHECK_FAILED, {}
+        except click.UsageError as error:
+            if as_json:
+                print_json({"ok": False, "error": error.format_message()})
+            raise
+        if as_json:
+            print_json({"ok": False, "error": "\n".join(lines), **details})
+        for line in lines:
+            print_line(line, err=True)
+        sys.exit(status)
 
 
 @click.group(cls=Commands, name="iceveil", context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,0 +1,90 @@
+"""Holds the policies and listings against the tables that the catalog has."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
+
+from pyiceberg.schema import Schema
+
+from iceveil.api import Name, Refusal, Resource, Restriction, Rule, Table, did_you_mean, format_name, parse_name
+from iceveil.cli.directory import Directory, read_directory, rules_of, unmatched_rules
+from iceveil.cli.output import Finding
+from iceveil.gate.mappings import Mappings
+from iceveil.policy import lint
+from iceveil.policy.columns import Columns
+from iceveil.policy.folding import expression_of
+from iceveil.policy.tree import Exists, walk
+from iceveil.server.runtime import Runtime
+from iceveil.source import check_readable
+
+
+async def lint_catalog(runtime: Runtime) -> AsyncIterator[Finding]:
+    """Loads each table that a restriction falls on, and reads no rows."""
+    directory = await read_directory(runtime.upstream)
+    rules = rules_of(runtime.gate.entrance.policies)
+    for finding in (*directory.unlisted, *unmatched_rules(rules, directory), *_missing_shares(runtime, directory)):
+        yield finding
+    seen: dict[Rule, dict[Name, None]] = defaultdict(dict)
+    bound: set[Rule] = set()
+    for resource, attached in _by_table(rules, directory).items():
+        try:
+            loaded = await runtime.upstream.tables.load(resource)
+            if loaded is None:
+                continue
+            check_readable(loaded.table)
+            restrictions = list(dict.fromkeys(rule.restriction for rule in attached if rule.restriction))
+            mappings = await _mapping_schemas(runtime, restrictions, resource.warehouse)
+        except Refusal as refusal:
+            yield Finding("error", _label(resource), refusal.message)
+            continue
+        for finding in _lint_table(resource, loaded.table, restrictions, mappings):
+            yield finding
+        columns = Columns.of(loaded.table)
+        for rule in attached:
+            if rule.restriction and rule.restriction.optional and rule.restriction.column:
+                seen[rule] |= dict.fromkeys(each.path for each in columns.current.values())
+                bound |= {rule} if columns.bearers(rule.restriction.column) else set()
+    for rule in (rule for rule in seen if rule not in bound):
+        hint = did_you_mean(rule.subject or "", map(format_name, seen[rule]))
+        yield Finding("warning", rule.name, f"no table that {rule.table} matches has a column {rule.subject}", hint)
+
+
+def _by_table(rules: Iterable[Rule], directory: Directory) -> dict[Resource, list[Rule]]:
+    attached = defaultdict(list)
+    for rule in rules:
+        for resource in directory.matching(rule) if rule.restriction else ():
+            if resource.kind == "table":
+                attached[resource].append(rule)
+    return attached
+
+
+def _missing_shares(runtime: Runtime, directory: Directory) -> Iterator[Finding]:
+    tables = set(directory.tables)
+    for name, listing in runtime.config.settings.listings.items():
+        warehouse = listing.warehouse or runtime.upstream.warehouses.names[0]
+        for table in listing.tables:
+            if Resource(parse_name(table), "table", warehouse) not in tables:
+                yield Finding("error", f"listing {name}", f"there is no table {table}", directory.suggestion(table))
+
+
+async def _mapping_schemas(
+    runtime: Runtime, restrictions: Iterable[Restriction], warehouse: str | None
+) -> dict[Name, Schema]:
+    parts = (part for each in restrictions for part in walk(expression_of(each), subqueries=True))
+    mappings, schemas = Mappings(runtime.upstream.tables), {}
+    for name in {part.table for part in parts if isinstance(part, Exists)}:
+        if mapping := await mappings.load(Resource(name, "table", warehouse)):
+            schemas[name] = mapping.schema
+    return schemas
+
+
+def _lint_table(
+    resource: Resource, table: Table, restrictions: Sequence[Restriction], mappings: Mapping[Name, Schema]
+) -> Iterator[Finding]:
+    offline = set(lint(restrictions, None, None))
+    for each in lint(restrictions, table, mappings):
+        if each not in offline:
+            yield Finding(each.severity, f"{each.policy} on {_label(resource)}", each.message, each.hint)
+
+
+def _label(resource: Resource) -> str:
+    return f"{resource} in {resource.warehouse}" if resource.warehouse else str(resource)

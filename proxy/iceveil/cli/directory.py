@@ -1,0 +1,129 @@
+"""The names in the catalog, as the proxy sees them, and the policies that fall on each."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from iceveil.api import Name, Pattern, PolicyKind, Resource, Rule, Unavailable, did_you_mean, fold_case, loose_name
+from iceveil.catalog.client import Catalog
+from iceveil.catalog.warehouses import Warehouse
+from iceveil.cli.output import Finding
+from iceveil.gate.policies import Policies
+from iceveil.server.runtime import Upstream
+
+# Catalogs without views answer in each of these ways.
+_NO_SUCH_ROUTE = (400, 404, 405, 406, 501)
+
+
+@dataclass(frozen=True)
+class Directory:
+    """Every table and view of every configured warehouse."""
+
+    resources: Sequence[Resource]
+    unlisted: Sequence[Finding]
+    """For each namespace that the proxy may not list."""
+
+    @property
+    def tables(self) -> list[Resource]:
+        return [resource for resource in self.resources if resource.kind == "table"]
+
+    def matching(self, rule: Rule) -> list[Resource]:
+        pattern = Pattern(rule.table)
+        candidates = self._by_name.get(loose_name(pattern.literal_prefix), []) if pattern.is_exact else self.resources
+        return [each for each in candidates if _holds_in(rule, each) and pattern.matches(each.name, any_case=True)]
+
+    def suggestion(self, name: str) -> str | None:
+        return did_you_mean(name, (str(each) for each in self.resources if str(each) != name))
+
+    @cached_property
+    def _by_name(self) -> Mapping[Name, list[Resource]]:
+        index = defaultdict(list)
+        for resource in self.resources:
+            index[loose_name(resource.name)].append(resource)
+        return index
+
+
+def rules_of(policies: Policies) -> list[Rule]:
+    """Those of every plugin that can list its own."""
+    return [rule for inventory in policies.inventories.values() for rule in inventory.rules]
+
+
+def unmatched_rules(rules: Sequence[Rule], directory: Directory) -> Iterator[Finding]:
+    """A rule that falls on nothing protects nothing."""
+    for rule in rules:
+        matches = directory.matching(rule)
+        if any(each.kind == "table" or not rule.restriction for each in matches):
+            continue
+        where = f" in the warehouse {rule.warehouse}" if rule.warehouse else ""
+        hint = directory.suggestion(rule.table) or "correct the name, or remove it from the policy"
+        # A marking's rule with a subject is lineage, which is declared before the job first runs.
+        is_output = rule.kind == PolicyKind.MARKING and rule.subject is not None
+        if not Pattern(rule.table).is_exact:
+            yield Finding("warning", rule.name, f"{rule.table} matches no table{where}", hint)
+        elif matches:
+            yield Finding("error", rule.name, f"{rule.table} is a view", "attach the policy to the tables it reads")
+        else:
+            yield Finding(
+                "warning" if is_output else "error", rule.name, f"there is no table {rule.table}{where}", hint
+            )
+
+
+async def read_directory(upstream: Upstream) -> Directory:
+    """Walks every namespace. Raises a `Refusal` if the catalog cannot be reached."""
+    resources: list[Resource] = []
+    unlisted: list[Finding] = []
+    for name in upstream.warehouses.names:
+        walk = _Walk(upstream.catalog, await upstream.warehouses.named(name, upstream.catalog.own), unlisted)
+        resources += [resource async for resource in walk.below(())]
+    return Directory(resources, list(dict.fromkeys(unlisted)))
+
+
+def _holds_in(rule: Rule, resource: Resource) -> bool:
+    if rule.warehouse is None or resource.warehouse is None:
+        return True
+    return fold_case(rule.warehouse) == fold_case(resource.warehouse)
+
+
+@dataclass(frozen=True)
+class _Walk:
+    catalog: Catalog
+    warehouse: Warehouse
+    unlisted: list[Finding]
+
+    async def below(self, parent: Name) -> AsyncIterator[Resource]:
+        query = {"parent": self.warehouse.separator.join(parent)} if parent else {}
+        for levels in await self._list(parent, self.warehouse.path("namespaces"), query, is_optional=bool(parent)):
+            namespace = tuple(levels)
+            # A catalog with one level of namespaces may ignore `parent`.
+            if len(namespace) <= len(parent) or namespace[: len(parent)] != parent:
+                continue
+            path = self.warehouse.path_of(Resource(namespace, "namespace"))
+            for table in await self._list(namespace, f"{path}/tables", {}, is_optional=False):
+                yield Resource((*namespace, table["name"]), "table", self.warehouse.name)
+            for view in await self._list(namespace, f"{path}/views", {}, is_optional=True):
+                yield Resource((*namespace, view["name"]), "view", self.warehouse.name)
+            async for resource in self.below(namespace):
+                yield resource
+
+    async def _list(self, namespace: Name, path: str, query: dict[str, str], *, is_optional: bool) -> list[Any]:
+        items: list[Any] = []
+        tokens: set[str] = set()
+        while True:
+            reply = await self.catalog.send(self.catalog.own, "GET", path, query=query)
+            if is_optional and reply.status in _NO_SUCH_ROUTE:
+                return items
+            subject = f"the namespace {Resource(namespace)}" if namespace else "the namespaces"
+            if namespace and reply.status == 403:
+                hint = "let upstream.auth list it; until then, what is in it counts as missing"
+                self.unlisted.append(Finding("warning", "catalog", f"the proxy may not list {subject}", hint))
+                return items
+            if not reply.ok:
+                raise Unavailable(f"The catalog answers the proxy's listing of {subject} with {reply.status}")
+            page = reply.json()
+            items += page.get("namespaces") or page.get("identifiers") or []
+            if not (token := page.get("next-page-token")) or token in tokens:
+                return items
+            tokens.add(token)
+            query = query | {"pageToken": token}

@@ -1,0 +1,66 @@
+"""`iceveil doctor`."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+import click
+
+from iceveil.api import Refusal, config_option
+from iceveil.cli.directory import read_directory, rules_of, unmatched_rules
+from iceveil.cli.doctor.catalog import check_anonymous, check_read_auth, check_token
+from iceveil.cli.doctor.public_url import check_public_url
+from iceveil.cli.doctor.storage import check_storage, check_store, check_vended_keys, load_samples
+from iceveil.cli.output import Finding, counted, json_option, report
+from iceveil.server.runtime import Runtime, load_checked, open_runtime
+
+
+@click.command()
+@click.option(
+    "--token", envvar="ICEVEIL_TOKEN", help="A caller's token, to try on the catalog. Default: $ICEVEIL_TOKEN."
+)
+@config_option
+@json_option
+def doctor(config: Path, token: str | None, as_json: bool) -> None:
+    """Check a live deployment: that it works, and that callers cannot go around it. Changes no table."""
+    findings = asyncio.run(_examine(config, token.strip() if token else None))
+    warnings = sum(finding.severity == "warning" for finding in findings)
+    report(findings, f"{counted(warnings, 'warning')}.", as_json=as_json)
+
+
+async def _examine(path: Path, token: str | None) -> list[Finding]:
+    async with open_runtime(await load_checked(path), audited=False) as runtime:
+        findings = []
+        try:
+            async for finding in _behind_the_proxy(runtime, token):
+                findings.append(finding)
+        except Refusal as refusal:
+            hint = "check upstream.uri, warehouse and auth; the checks that need the catalog were skipped"
+            findings.append(Finding("error", "catalog", refusal.message, hint))
+        findings += [await check_store(runtime), await check_public_url(runtime), *check_read_auth(runtime)]
+        return list(dict.fromkeys(findings))
+
+
+async def _behind_the_proxy(runtime: Runtime, token: str | None) -> AsyncIterator[Finding]:
+    directory = await read_directory(runtime.upstream)
+    yield Finding("ok", "catalog", f"it answers the proxy, and lists {counted(len(directory.tables), 'table')}")
+    rules = rules_of(runtime.gate.entrance.policies)
+    unmatched = [
+        Finding(each.severity, "policies", f"{each.subject}: {each.message}", each.hint)
+        for each in unmatched_rules(rules, directory)
+    ]
+    for finding in (*directory.unlisted, *unmatched):
+        yield finding
+    if not unmatched:
+        yield Finding("ok", "policies", "every table that they name exists")
+
+    governed = (each for rule in rules if rule.restriction for each in directory.matching(rule) if each.kind == "table")
+    samples, unloadable = await load_samples(runtime, [*governed, *directory.tables])
+    for finding in unloadable:
+        yield finding
+    target = samples[0].resource if samples else None
+    yield await check_anonymous(runtime, target)
+    yield await check_token(runtime, target, token)
+    for finding in await asyncio.to_thread(check_storage, runtime, samples):
+        yield finding
+    yield await asyncio.to_thread(check_vended_keys, runtime, samples)

@@ -1,0 +1,54 @@
+"""`iceveil preview`."""
+
+import asyncio
+import json
+import sys
+from itertools import islice
+from typing import Any
+
+import click
+
+from iceveil.cli.asking import Question, pass_question
+from iceveil.cli.explain import explain_question
+from iceveil.cli.explanation import explanation_json, print_explanation
+from iceveil.cli.output import CHECK_FAILED, counted, json_option, print_json, print_line, print_table
+from iceveil.cli.rows import Row, recipe_of, source_rows
+from iceveil.gate.permits import Governed, Passage
+
+
+@click.command()
+@pass_question
+@click.option("--limit", type=click.IntRange(0, 100_000), default=20, show_default=True, help="The most rows to show.")
+@json_option
+def preview(question: Question, limit: int, as_json: bool) -> None:
+    """As `explain`, and show the first rows that the caller would read from TABLE. Builds and audits nothing."""
+    explanation = asyncio.run(explain_question(question))
+    if explanation.permit is None:
+        reason = explanation.access.read_refusal or explanation.notes[-1]
+        if as_json:
+            print_json({"ok": False, "error": reason, **explanation_json(explanation)})
+        else:
+            print_explanation(explanation)
+        print_line(f"There are no rows to show. {reason}", err=True)
+        sys.exit(CHECK_FAILED)
+    columns, found = _first_rows(explanation.permit, limit + 1)
+    rows, has_more = found[:limit], len(found) > limit
+    if as_json:
+        print_json({"ok": True, **explanation_json(explanation), "columns": columns, "rows": rows, "more": has_more})
+        return
+    print_explanation(explanation)
+    print_line()
+    print_table([columns, *([_text(cell) for cell in row.values()] for row in rows)])
+    print_line(f"({counted(len(rows), 'row')}{'; raise --limit for more' if has_more else ''})")
+
+
+def _first_rows(permit: Governed | Passage, count: int) -> tuple[list[str], list[Row]]:
+    source = permit.copy.source if isinstance(permit, Governed) else permit.source()
+    recipe = recipe_of(source.table, permit.verdict.resolution.redaction)
+    columns = [field.name for field in recipe.program.output_schema.fields]
+    return columns, list(islice(source_rows(source, recipe), count))
+
+
+def _text(cell: Any) -> str:
+    is_plain = isinstance(cell, str) and cell not in ("", "null") and cell == cell.strip()
+    return str(cell) if is_plain else json.dumps(cell, ensure_ascii=False)

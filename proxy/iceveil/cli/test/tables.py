@@ -1,0 +1,146 @@
+"""Types the tables and rows of a test file, whose every scalar is text."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import pyarrow as pa
+from pyiceberg.schema import Schema
+from pyiceberg.types import IcebergType, ListType, MapType, StructType
+
+from iceveil.api import ConfigError, Json, Problem, Refusal, Table, did_you_mean
+from iceveil.cli.cells import from_text, shown
+from iceveil.cli.rows import Row
+from iceveil.cli.test.document import GivenTable, Rows
+from iceveil.policy import MappingTable
+from iceveil.source import arrow_schema, parse_schema
+from iceveil.source.arrow_types import arrow_type
+
+_MAP = re.compile(r"map ?< ?(\w+(?:\([^)]*\)|\[\d+\])?) ?, ?(.+?) ?>")
+_EXAMPLES = {
+    "boolean": "true",
+    "int": "12",
+    "long": "12",
+    "float": "1.5",
+    "double": "1.5",
+    "decimal(10, 2)": "1234.50",
+    "date": "2026-01-31",
+    "time": "09:30:00",
+    "timestamp": "2026-01-31T09:30:00",
+    "timestamptz": "2026-01-31T09:30:00Z",
+    "timestamp_ns": "2026-01-31T09:30:00.123456789",
+    "timestamptz_ns": "2026-01-31T09:30:00.123456789Z",
+    "string": "text",
+    "uuid": "f79c3e09-677c-4bbd-a479-3f349cb785e7",
+    "binary": "00ff",
+    "fixed[2]": "00ff",
+}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where in the file a value stands."""
+
+    file: str
+    key: str
+
+    def __truediv__(self, step: str | int) -> "Place":
+        return Place(self.file, f"{self.key}[{step}]" if isinstance(step, int) else f"{self.key}.{step}")
+
+    def error(self, message: str, hint: str | None = None) -> ConfigError:
+        return ConfigError([Problem(self.file, self.key, message, hint)])
+
+
+@dataclass(frozen=True)
+class TypedTable:
+    table: Table
+    schema: Schema
+    rows: pa.Table
+
+    def as_mapping(self) -> MappingTable:
+        return MappingTable("given", self.schema, lambda columns: self.rows.select(list(columns)))
+
+    def expected(self, rows: Rows, place: Place) -> list[Row]:
+        """Rows in the form that results are shown in, with only the columns that they name."""
+        struct = self.schema.as_struct()
+        return [_as_shown(_typed(row, struct, place / index), struct) for index, row in enumerate(rows)]
+
+
+def type_table(given: GivenTable, place: Place) -> TypedTable:
+    """Raises `ConfigError` for a type that Iceberg lacks, or a cell that is not of its column's type."""
+    schema_json = {**_struct(given.columns, count(1), place / "columns"), "schema-id": 0}
+    try:
+        schema = parse_schema(schema_json)
+        struct, target = schema.as_struct(), arrow_schema(schema)
+    except Refusal as refusal:
+        raise (place / "columns").error(refusal.message) from None
+    rows = [_typed(row, struct, place / "rows" / index) for index, row in enumerate(given.rows)]
+    metadata = {"format-version": 3, "schemas": [schema_json], "current-schema-id": 0}
+    return TypedTable(Table(metadata), schema, pa.Table.from_pylist(rows, target))
+
+
+def _struct(columns: Mapping[str, Any], ids: Iterator[int], place: Place) -> Json:
+    fields = [
+        {"id": next(ids), "name": name, "required": False, "type": _type(declared, ids, place / name)}
+        for name, declared in columns.items()
+    ]
+    return {"type": "struct", "fields": fields}
+
+
+def _type(declared: Any, ids: Iterator[int], place: Place) -> Json | str:
+    if isinstance(declared, dict) and declared:
+        return _struct(declared, ids, place)
+    if isinstance(declared, list) and len(declared) == 1:
+        element = _type(declared[0], ids, place)
+        return {"type": "list", "element-id": next(ids), "element": element, "element-required": False}
+    if not isinstance(declared, str):
+        raise place.error("is not a type", "write one such as string, [string] or {city: string}")
+    text = declared.lower()
+    if found := _MAP.fullmatch(text):
+        parts = {"key": _type(found[1], ids, place), "value": _type(found[2], ids, place), "value-required": False}
+        return {"type": "map", "key-id": next(ids), "value-id": next(ids), **parts}
+    if text in _EXAMPLES or re.fullmatch(r"decimal\(\d+, ?\d+\)|fixed\[\d+\]", text):
+        return text
+    hint = 'inside { }, quote it: "decimal(10, 2)"' if text.startswith(("decimal(", "map<")) else None
+    raise place.error(f"{declared!r} is not an Iceberg type", hint or f"use one of {', '.join(_EXAMPLES)}")
+
+
+def _typed(value: Any, kind: IcebergType, place: Place) -> Any:
+    match kind, value:
+        case _, None:
+            return None
+        case StructType() as struct, dict():
+            return _typed_fields(value, struct, place)
+        case ListType(element_type=element), list():
+            return [_typed(item, element, place / index) for index, item in enumerate(value)]
+        case MapType(key_type=keys, value_type=values), dict():
+            return [(_typed(key, keys, place), _typed(item, values, place / key)) for key, item in value.items()]
+        case _, str() if kind.is_primitive:
+            try:
+                return from_text(value, kind)
+            except (ValueError, ArithmeticError):
+                raise place.error(f"{value!r} is not of the type {kind}", _example(kind)) from None
+    shape = "one value" if kind.is_primitive else "a list" if isinstance(kind, ListType) else "a mapping"
+    raise place.error(f"must be {shape}, as its column's type says")
+
+
+def _typed_fields(values: Mapping[str, Any], struct: StructType, place: Place) -> dict[str, Any]:
+    types = {field.name: field.field_type for field in struct.fields}
+    for name in values:
+        if name not in types:
+            raise (place / name).error("is not one of the table's columns", did_you_mean(name, types))
+    return {name: _typed(values[name], kind, place / name) for name, kind in types.items() if name in values}
+
+
+def _example(kind: IcebergType) -> str:
+    family = re.split(r"[(\[]", str(kind))[0]
+    example = next(text for name, text in _EXAMPLES.items() if name.startswith(family))
+    return f"write it like {example}, within the type's range and precision"
+
+
+def _as_shown(value: Any, kind: IcebergType) -> Any:
+    if isinstance(kind, StructType) and value is not None:
+        return {f.name: _as_shown(value[f.name], f.field_type) for f in kind.fields if f.name in value}
+    return shown(pa.scalar(value, arrow_type(kind)), kind)

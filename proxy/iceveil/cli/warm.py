@@ -1,0 +1,45 @@
+"""`iceveil warm`."""
+
+import asyncio
+
+import click
+from rich.console import Console
+from rich.filesize import decimal
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from iceveil.api import Refusal, format_name
+from iceveil.cli.asking import Question, asking, pass_question
+from iceveil.cli.explanation import explain_access
+from iceveil.cli.output import json_option, print_json, print_line
+from iceveil.gate.permits import Passage
+
+
+@click.command()
+@pass_question
+@click.option("--snapshot", type=int, metavar="ID", help="Default: the current snapshot.")
+@json_option
+def warm(question: Question, snapshot: int | None, as_json: bool) -> None:
+    """Build the copy of TABLE that a caller reads, however large. All whose policies fold alike share it."""
+    size, table = asyncio.run(_warm(question, snapshot)), format_name(question.table)
+    if as_json:
+        print_json({"ok": True, "table": table, "has_copy": size is not None, "bytes": size or 0})
+    elif size is None:
+        print_line(f"Nothing to build: {question.principal.user} reads {table} itself.")
+    else:
+        print_line(f"The copy of {table} is ready: {decimal(size)}.")
+
+
+async def _warm(question: Question, snapshot_id: int | None) -> int | None:
+    async with asking(question) as opened:
+        explanation = await explain_access(opened)
+        permit, copies = explanation.permit, opened.runtime.copies
+        if permit is None:
+            raise Refusal(f"Nothing was built. {explanation.access.read_refusal or explanation.notes[-1]}")
+        if isinstance(permit, Passage):
+            return None
+        columns = ("Building", BarColumn(), MofNCompleteColumn(), "files", TimeElapsedColumn())
+        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+            task = bar.add_task("", total=None)
+            return await copies.warm(
+                permit.copy, snapshot_id, lambda done, total: bar.update(task, completed=done, total=total)
+            )
