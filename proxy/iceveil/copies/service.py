@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 _LONGEST_SWEEP_PERIOD = 300
 _CREDENTIAL_REUSE = 60
+# A full store still takes these, so that it does not hold up writers.
+_SMALL_NOTE = 4096
 
 
 class Copies:
@@ -125,7 +127,8 @@ class Copies:
 
     async def put_note(self, name: str, value: bytes) -> None:
         """Share a small value with every replica for at least the lease. The first value under a name stays."""
-        await self._io.run(self._space.reserve, len(value))
+        if len(value) > _SMALL_NOTE:
+            await self._io.run(self._space.reserve, len(value))
         if not await self._io.run(self._store.put, layout.note(name), value):
             await self._io.run(self._space.renew, layout.note(name))
 

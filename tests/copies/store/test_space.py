@@ -68,6 +68,9 @@ async def test_a_full_store_is_unavailable_until_leases_end(three_files, store):
         other = proxy.copy(three_files, [keep("id > 10")])
         with pytest.raises(Unavailable, match=r"store\.max_size"):
             await proxy.plan(other)
+        with pytest.raises(Unavailable, match=r"store\.max_size"):
+            await proxy.copies.put_note("large", bytes(5000))
+        await proxy.copies.put_note("small", b"x")
         assert await proxy.copies.metadata(other)
     assert stored(store, "*.parquet") == first
     age(stored(store), 3 * HOUR)

@@ -65,14 +65,19 @@ class Space:
 
     def reserve(self, size: int) -> None:
         """Count `size` more bytes, evicting if need be. Unavailable if what is leased leaves no room."""
-        size = max(size, 1)
-        if self._take(size, self._settings.max_size * _UNSEEN_SHARE):
+        size, most_added = max(size, 1), self._settings.max_size * _UNSEEN_SHARE
+        if self._take(size, most_added):
             return
         with self._sweeping:
-            if time.monotonic() > self._full_until:
+            # Another thread may have swept meanwhile.
+            if self._take(size, most_added):
+                return
+            may_sweep = time.monotonic() > self._full_until
+            if may_sweep:
                 self.sweep(room_for=size)
-                if self._take(size, math.inf):
-                    return
+            if self._take(size, math.inf):
+                return
+            if may_sweep:
                 self._full_until = time.monotonic() + _FULL_SWEEP_PAUSE
         raise Unavailable("iceveil's store is full of files that are in use (store.max_size)")
 
