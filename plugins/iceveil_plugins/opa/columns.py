@@ -58,12 +58,13 @@ def renames_a_column(table: Table, updates: Iterable[Json]) -> bool:
             added.append(update["schema"])
         elif action == "remove-schemas":
             removed.extend(update["schema-ids"])
-    before = _names(table.schemas)
-    after = _names([*added, *(schema for schema in table.schemas if schema.get("schema-id") not in removed)])
+    before, arriving = _names(table.schemas), _names(added)
+    # An added schema keeps no name alive: a catalog may give it the id of an equal one that is being removed.
+    staying = _names(schema for schema in table.schemas if schema.get("schema-id") not in removed)
     # Reviving an id that no schema has any more counts too: its values are still in the files.
     last_id = max([table.metadata.get("last-column-id", 0), *(field_id for field_id, _ in before)])
-    kept = {field_id for field_id, _ in after}
-    return any(field_id <= last_id and field_id in kept for field_id, _ in before ^ after)
+    old_fields = {field_id for field_id, _ in staying | arriving if field_id <= last_id}
+    return any(field_id in old_fields for field_id, _ in (arriving - before) | (before - staying))
 
 
 def _names(schemas: Iterable[Json]) -> set[tuple[int, Name]]:

@@ -58,3 +58,8 @@ def test_dropped_and_former_names_are_asked_about_too():
 )
 def test_a_commit_that_parts_a_field_from_its_name_is_a_rename(update, renames):
     assert renames_a_column(TABLE, [update]) is renames
+
+
+def test_adding_a_copy_of_a_schema_does_not_excuse_removing_it():
+    updates = [{"action": "add-schema", "schema": OLD}, {"action": "remove-schemas", "schema-ids": [0]}]
+    assert renames_a_column(TABLE, updates)
