@@ -2,6 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
+# The tests start many Python processes, and each would compile iceveil anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint unit interop interop-full deploy-test fuzz bench constraints
 
 demo: $(INSTALLED)  ## The whole story, on an embedded catalog

@@ -49,7 +49,9 @@ POLICIES = {
     "row_filters": {
         "by_entitlement": {"expression": ENTITLED, "attach": [{"table": "demo.orders"}]},
         "sales_only": {
-            "expression": "CASE WHEN SYSTEM$GET_TAG('dept_code', CURRENT_USER(), 'USER') = 'SALES' THEN TRUE ELSE FALSE END",
+            "expression": (
+                "CASE WHEN SYSTEM$GET_TAG('dept_code', CURRENT_USER(), 'USER') = 'SALES' THEN TRUE ELSE FALSE END"
+            ),
             "attach": [{"table": "demo.deals"}],
         },
     },

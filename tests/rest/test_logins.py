@@ -124,9 +124,9 @@ def test_errors_follow_rfc_6749_and_are_audited(lake, form, status, code):
 
 
 def test_a_refreshed_token_never_outlives_the_credential_behind_it(lake):
-    first = ok(log_in(lake, sign_jwt("kim", FULL, lifetime=2)))["access_token"]
+    first = ok(log_in(lake, sign_jwt("kim", FULL, lifetime=4)))["access_token"]
     second = ok(exchange(lake, first, first))
-    assert second["expires_in"] <= 2
+    assert second["expires_in"] <= 4
     eventually(lambda: lake.http("", token=second["access_token"]).get("/v1/config").status_code == 401)
     assert exchange(lake, first, first).status_code == 401
     # What Java does next.

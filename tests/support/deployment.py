@@ -40,7 +40,7 @@ KEY = SigningKey()
 
 
 def sign_jwt(user, *roles, lifetime=3600, **claims):
-    claims = {"iss": ISSUER, "aud": "iceveil", "sub": user, "roles": roles, "exp": time.time() + lifetime} | claims
+    claims = {"iss": ISSUER, "aud": "iceveil", "sub": user, "roles": roles, "exp": int(time.time()) + lifetime} | claims
     return jwt.encode(claims, KEY.private, KEY.algorithm)
 
 

@@ -99,33 +99,40 @@ def _relocates(update: Json, before: Json, extra_locations: Sequence[str]) -> bo
 
 def _files_named(update: Json) -> list[str]:
     snapshot = update.get("snapshot") or {}
-    statistics = update.get("statistics") or update.get("partition-statistics") or {}
-    paths = [snapshot.get("manifest-list"), *(snapshot.get("manifests") or ()), statistics.get("statistics-path")]
+    statistics = [(update.get(key) or {}).get("statistics-path") for key in ("statistics", "partition-statistics")]
+    paths = [snapshot.get("manifest-list"), *(snapshot.get("manifests") or ()), *statistics]
     return [str(path) for path in paths if path is not None]
 
 
 def schemas_after(commit: Json, table: Table | None) -> tuple[list[Json], Json] | None:
-    """Every schema that the table would have, and the current one. None if the commit leaves them alone."""
-    kept = {schema.get("schema-id", 0): schema for schema in table.schemas} if table else {}
+    """Every schema that the table would have, and the current one. None if the commit adds or chooses none."""
+    known = {schema.get("schema-id", 0): schema for schema in table.schemas} if table else {}
     added: list[Json] = []
-    current = table.schema if table else None
-    touched = False
+    chosen = None
     for update in commit["updates"]:
-        match update["action"]:
-            case "add-schema":
-                # The catalog numbers it, so the id that the caller wrote says nothing.
-                added.append({**update["schema"], "schema-id": max(kept, default=-1) + 1})
-                kept[added[-1]["schema-id"]] = added[-1]
-            case "set-current-schema":
-                current = kept.get(update["schema-id"]) or (added[-1] if added else current)
-            case "remove-schemas":
-                kept = {number: schema for number, schema in kept.items() if number not in update["schema-ids"]}
-            case _:
-                continue
-        touched = True
-    if not touched or not kept:
+        if update["action"] == "add-schema":
+            # The catalog numbers it, so the id that the caller wrote says nothing.
+            added.append({**update["schema"], "schema-id": max(known, default=-1) + 1})
+            known[added[-1]["schema-id"]] = added[-1]
+        elif update["action"] == "set-current-schema":
+            chosen = known.get(update["schema-id"]) or (added[-1] if added else chosen)
+    if not (added or chosen):
         return None
-    return list(kept.values()), current or next(iter(kept.values()))
+    return list(known.values()), chosen or (table.schema if table else added[0])
+
+
+def schema_removal(commit: Json, table: Table) -> tuple[Table, list[Json]] | None:
+    """The table and what would remain of its schemas, leaving out older ones that a racing commit could remove."""
+    removed = {number for update in updates_of(commit, "remove-schemas") for number in update["schema-ids"]}
+    if not removed:
+        return None
+    if schemas_after(commit, table):
+        # A catalog may answer an added schema with the equal one that is being removed.
+        raise BadRequest("A commit that removes schemas cannot also add or choose one; send them apart")
+    newest = max(removed)
+    remaining = [schema for schema in table.schemas if schema.get("schema-id", 0) > newest or schema == table.schema]
+    going = [schema for schema in table.schemas if schema.get("schema-id", 0) in removed and schema not in remaining]
+    return Table({**table.metadata, "schemas": [*going, *remaining]}), remaining
 
 
 def remapped_names(commit: Json, schemas: Sequence[Json]) -> list[str]:

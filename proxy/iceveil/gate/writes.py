@@ -171,6 +171,8 @@ def _check_columns_keep_their_policies(verdict: Verdict, table: Table, commit: J
     after = changes.schemas_after(commit, table)
     if after:
         check_schema_change(verdict.restrictions, table, *after)
+    if removal := changes.schema_removal(commit, table):
+        check_schema_change(verdict.restrictions, *removal, table.schema)
     if names := changes.remapped_names(commit, [*table.schemas, *(after[0] if after else ())]):
         policies = ", ".join(sorted({restriction.name for restriction in verdict.restrictions}))
         raise Refusal(f"The name mapping gives {', '.join(names)} to another column, which could undo {policies}")

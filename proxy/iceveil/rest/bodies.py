@@ -23,10 +23,13 @@ class TooSlow(Refusal):
     error_type = "RequestTimeoutException"
 
 
-async def read_body(request: web.BaseRequest, limits: Limits) -> bytes:
-    """Decompressed, if it came compressed."""
-    too_large = TooLarge(f"The request's body is larger than limits.body_size, {limits.body_size} bytes")
-    if (request.content_length or 0) > limits.body_size:
+async def read_body(request: web.BaseRequest, limits: Limits, *, is_login: bool = False) -> bytes:
+    """Decompressed, if it came compressed. A login is read before anyone is authenticated, so it is held shorter."""
+    name, size = (
+        ("4 times limits.header_size", 4 * limits.header_size) if is_login else ("limits.body_size", limits.body_size)
+    )
+    too_large = TooLarge(f"The request's body is larger than {name}, {size} bytes")
+    if (request.content_length or 0) > size:
         raise too_large
     if request.headers.get("Expect", "").lower() == "100-continue":
         await request.writer.write(b"HTTP/1.1 100 Continue\r\n\r\n")
@@ -36,7 +39,7 @@ async def read_body(request: web.BaseRequest, limits: Limits) -> bytes:
         async with asyncio.timeout(limits.client_timeout):
             while chunk := await request.content.read(1 << 16):
                 body += chunk
-                if len(body) > limits.body_size:
+                if len(body) > size:
                     raise too_large
     except TimeoutError:
         raise TooSlow("The request's body did not arrive within limits.client_timeout") from None

@@ -89,7 +89,7 @@ class TokenEndpoint:
             raise
 
     async def _issue(self, request: web.BaseRequest, entry: Entry) -> web.Response:
-        form = _form(await read_body(request, self._gate.settings.limits))
+        form = _form(await read_body(request, self._gate.settings.limits, is_login=True))
         grant = form.get("grant_type")
         if grant not in ("client_credentials", _EXCHANGE):
             code = "unsupported_grant_type" if grant else "invalid_request"

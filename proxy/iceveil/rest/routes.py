@@ -82,6 +82,7 @@ class Route:
 
 
 _MAX_PREFIX_SEGMENTS = 8
+_CACHED_LENGTH = 256
 
 
 def _regex(template: str) -> re.Pattern[str]:
@@ -93,9 +94,13 @@ _REGEXES = [(operation, _regex(operation.template)) for operation in Operation]
 _AMBIGUOUS = re.compile(r"[^\x21-\x7e]|[;#\\]|%(?![0-9a-fA-F]{2})")
 
 
-@lru_cache(maxsize=4096)
 def parse_route(method: str, raw_path: str) -> Route:
     """`raw_path` is as sent, without its query."""
+    return (_parse if len(raw_path) <= _CACHED_LENGTH else _parse.__wrapped__)(method, raw_path)
+
+
+@lru_cache(maxsize=4096)
+def _parse(method: str, raw_path: str) -> Route:
     if _AMBIGUOUS.search(raw_path):
         raise BadRequest("The path holds a character that must be percent-encoded")
     matches = [
