@@ -46,7 +46,7 @@ class Files:
         self._lock = threading.Lock()
 
     def recipe(self, copy: Copy) -> str:
-        """A digest of what settles a copy's bytes, apart from schemas and source files."""
+        """A secret digest, which keys file names, of what settles a copy's bytes besides schemas and source files."""
         name_mapping = (copy.source.table.metadata.get("properties") or {}).get("schema.name-mapping.default", "")
         return self._sealer.digest("recipe", copy.id, BUILDER_VERSION, str(self._copy_chunks), name_mapping)
 
@@ -62,7 +62,7 @@ class Files:
         # A filter that only a hidden row might match builds files too. Preferring those would betray the guess.
         fallback = None
         for shape in shapes:
-            record = self.record(copy, self._key(recipe, shape, file, deleted), recheck=shape is not shapes[0])
+            record = self.record(copy, _key(recipe, shape, file, deleted), recheck=shape is not shapes[0])
             if record and record.offered and self._is_whole(copy, record):
                 return record, shape
             if record and not record.offered and shape is shapes[0]:
@@ -74,7 +74,7 @@ class Files:
     ) -> Record:
         """The file in exactly this shape, built unless another process has just done so."""
         deleted = deleted_rows(copy.source.storage, file) if file.deletes else _NOTHING_DELETED
-        key = self._key(self.recipe(copy), shape, file, self._remember_deletions(copy, file, deleted))
+        key = _key(self.recipe(copy), shape, file, self._remember_deletions(copy, file, deleted))
         with disk_errors(), self._store.scratch.folder(key) as folder:
             if (record := self._load(copy, key)) and self._is_whole(copy, record):
                 return record
@@ -120,9 +120,6 @@ class Files:
         """Trust no record to be in the store."""
         with self._lock:
             self._records.clear()
-
-    def _key(self, recipe: str, shape: Shape, file: SourceFile, deleted: str) -> str:
-        return self._sealer.digest("file", f"{recipe} {shape.digest} {deleted} {file.size} {file.path}")
 
     def _load(self, copy: Copy, key: str) -> Record | None:
         stored = self._store.get(layout.record(copy.id, key))
@@ -177,6 +174,12 @@ class Files:
             with self._lock:
                 self._deletions[key] = digest
         return digest
+
+
+def _key(recipe: str, shape: Shape, file: SourceFile, deleted: str) -> str:
+    # Once for each file of every plan, where an HMAC took a quarter of the time.
+    identity = f"{shape.digest} {deleted} {file.size} {file.path}".encode()
+    return hashlib.blake2b(identity, key=recipe.encode(), digest_size=16).hexdigest()
 
 
 def _weight(record: Record) -> int:

@@ -99,14 +99,14 @@ class Snapshots:
         return f"{self._store.url}/{layout.copy_folder(copy.id)}"
 
     def _list_namer(self, copy: Copy) -> Callable[[Json], str]:
-        table, recipe = copy.source.table, self._files.recipe(copy)
+        table, version = copy.source.table, self._sealer.digest("list", self._files.recipe(copy))
         schema_id = table.schema.get("schema-id", 0)
         times = sorted(snapshot["timestamp-ms"] for snapshot in table.metadata.get("snapshots") or ())
 
         def name(snapshot: Json) -> str:
             # The expiry of an earlier snapshot can change the status of entries, and so must change the name.
             earlier = bisect_right(times, snapshot["timestamp-ms"])
-            return layout.manifest_list(snapshot["snapshot-id"], schema_id, f"{recipe[:24]}{earlier:08x}")
+            return layout.manifest_list(snapshot["snapshot-id"], schema_id, f"{version[:24]}{earlier:08x}")
 
         return name
 
