@@ -44,6 +44,8 @@ class Asking:
 
     question: Question
     runtime: Runtime
+    catalog_has_rules: bool
+    """With forward_caller_token, the catalog may refuse what the policies allow."""
 
     @property
     def session(self) -> Session:
@@ -120,7 +122,7 @@ async def asking(question: Question) -> AsyncIterator[Asking]:
     check_choice("warehouse", question.warehouse, config.settings.upstream.warehouse)
     check_choice("listing", question.listing, config.settings.listings)
     async with open_runtime(_as_the_proxy(config), audited=False) as runtime:
-        yield Asking(question, runtime)
+        yield Asking(question, runtime, config.settings.upstream.forward_caller_token)
 
 
 def _as_the_proxy(config: Config) -> Config:

@@ -73,7 +73,7 @@ async def explain_access(asking: Asking) -> Explanation:
     listing = settings.listings[question.listing] if question.listing else None
     warehouse = (listing.warehouse if listing else question.warehouse) or runtime.upstream.warehouses.names[0]
     resource = Resource(question.table, "table", warehouse)
-    notes = []
+    notes = ["The catalog's own access rules apply as well, and are not shown."] if asking.catalog_has_rules else []
     if listing and principal.user not in listing.consumers:
         notes.append(f"{principal.user} is not one of the consumers of the listing {question.listing}.")
         listing = None

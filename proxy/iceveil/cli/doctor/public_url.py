@@ -71,7 +71,7 @@ async def check_public_url(runtime: Runtime) -> Finding:
 
 def _expired_key(runtime: Runtime, secret: str) -> str:
     session = Session(Principal(user="iceveil doctor")).to_claims()
-    for_nothing = {"place": None, "table": [], "copy_id": "", "location": "", "binding": []}
+    for_nothing: dict[str, object] = {"place": None, "table": [], "copy_id": "", "location": "", "binding": []}
     claims = {"id": _KEY_ID, "secret": secret, "session": session, **for_nothing}
     return issue_ticket(runtime.upstream.sealer, PURPOSE, claims, expires_at=0)
 

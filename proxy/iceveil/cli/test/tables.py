@@ -19,6 +19,7 @@ from iceveil.source import arrow_schema, parse_schema
 from iceveil.source.arrow_types import arrow_type
 
 _MAP = re.compile(r"map ?< ?(\w+(?:\([^)]*\)|\[\d+\])?) ?, ?(.+?) ?>")
+_MAX_PRECISION = 38
 _EXAMPLES = {
     "boolean": "true",
     "int": "12",
@@ -73,12 +74,11 @@ def type_table(given: GivenTable, place: Place) -> TypedTable:
     schema_json = {**_struct(given.columns, count(1), place / "columns"), "schema-id": 0}
     try:
         schema = parse_schema(schema_json)
-        struct, target = schema.as_struct(), arrow_schema(schema)
     except Refusal as refusal:
         raise (place / "columns").error(refusal.message) from None
-    rows = [_typed(row, struct, place / "rows" / index) for index, row in enumerate(given.rows)]
+    rows = [_typed(row, schema.as_struct(), place / "rows" / index) for index, row in enumerate(given.rows)]
     metadata = {"format-version": 3, "schemas": [schema_json], "current-schema-id": 0}
-    return TypedTable(Table(metadata), schema, pa.Table.from_pylist(rows, target))
+    return TypedTable(Table(metadata), schema, pa.Table.from_pylist(rows, arrow_schema(schema)))
 
 
 def _struct(columns: Mapping[str, Any], ids: Iterator[int], place: Place) -> Json:
@@ -101,7 +101,11 @@ def _type(declared: Any, ids: Iterator[int], place: Place) -> Json | str:
     if found := _MAP.fullmatch(text):
         parts = {"key": _type(found[1], ids, place), "value": _type(found[2], ids, place), "value-required": False}
         return {"type": "map", "key-id": next(ids), "value-id": next(ids), **parts}
-    if text in _EXAMPLES or re.fullmatch(r"decimal\(\d+, ?\d+\)|fixed\[\d+\]", text):
+    if found := re.fullmatch(r"decimal\((\d+), ?(\d+)\)", text):
+        if not max(int(found[2]), 1) <= int(found[1]) <= _MAX_PRECISION:
+            raise place.error(f"a decimal has 1 to {_MAX_PRECISION} digits, and no more than that after the point")
+        return text
+    if text in _EXAMPLES or re.fullmatch(r"fixed\[[1-9]\d{0,5}\]", text):
         return text
     hint = 'inside { }, quote it: "decimal(10, 2)"' if text.startswith(("decimal(", "map<")) else None
     raise place.error(f"{declared!r} is not an Iceberg type", hint or f"use one of {', '.join(_EXAMPLES)}")

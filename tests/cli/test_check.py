@@ -1,0 +1,110 @@
+import pyarrow as pa
+import pytest
+from aiohttp import web
+
+from tests.support.catalog import error
+from tests.support.story import story_policies
+
+
+def mask(table, column, expression="NULL", **more):
+    return {"expression": expression, "attach": [{"table": table, "column": column}], **more}
+
+
+def row_filter(table, expression):
+    return {"row_filters": {"p": {"expression": expression, "attach": [{"table": table}]}}}
+
+
+def findings(setup, *arguments, status):
+    answer = setup.json("check", *arguments, status=status)
+    return [" | ".join(str(value) for value in finding.values()) for finding in answer["findings"]]
+
+
+def test_sound_policies_pass_and_only_catalog_calls_the_catalog(configure, seeded):
+    setup = configure(story_policies())
+    seeded.calls.clear()
+    revision = setup.json("check")["policy_revision"]
+    assert seeded.calls == []
+    assert setup.cli("check", "--catalog").stdout == f"OK. Policy revision {revision}\n"
+    assert seeded.calls and not seeded.writes()
+
+
+def test_every_problem_of_both_files_is_reported_at_once(configure):
+    setup = configure({"masks": {"m": mask("a.b", "c", "no_such(val)")}, "grnats": []}, {"workers": "many"})
+    keys = {problem["key"] for problem in setup.json("check", status=2)["problems"]}
+    assert keys == {"workers", "grnats", "masks.m.expression"}
+
+
+def test_a_role_that_can_be_shed_and_an_unknown_warehouse_are_warnings(configure):
+    policies = row_filter("a.b", "NOT is_role_in_session('TEMP')") | {
+        "masks": {"m": mask("a.b", "c", warehouse="lkae")}
+    }
+    shed, warehouse = findings(configure(policies, {"upstream": {"warehouse": "lake"}}), status=0)
+    assert shed.startswith("warning | p | it restricts callers for holding the role TEMP")
+    assert warehouse.startswith("warning | m | the warehouse lkae") and warehouse.endswith("did you mean lake?")
+
+
+@pytest.mark.parametrize(
+    ("policies", "severity", "expected"),
+    [
+        (row_filter("demo.regoins", "id = 1"), "error", "no table demo.regoins | did you mean demo.regions?"),
+        (row_filter("dmeo.*", "id = 1"), "warning", "dmeo.* matches no table"),
+        (row_filter("DEMO.Regions", "regoin = 'x'"), "error", "no column regoin | did you mean region?"),
+        (row_filter("demo.*", "region = 'x'"), "error", "p on demo.user_info | there is no column region"),
+        (row_filter("demo.regions", "id IN (SELECT id FROM gov.absent)"), "error", "no mapping table gov.absent"),
+        (
+            row_filter("demo.regions", "region IN (SELECT e.regoin FROM gov.entitlements e)"),
+            "error",
+            "did you mean region?",
+        ),
+        ({"masks": {"m": mask("demo.user_info", "emial")}}, "error", "did you mean email?"),
+        ({"masks": {"m": mask("demo.*", "emial")}}, "warning", "has a column emial | did you mean email?"),
+        ({"masks": {"m": mask("demo.user_info", "id", "'hidden'")}}, "error", "m on demo.user_info | on id"),
+        (
+            {"masks": {"a": mask("demo.*", "email"), "b": mask("**", "email", "'x'")}},
+            "error",
+            "The masks a and b conflict",
+        ),
+        ({"denies": {"d": {"users": ["ana"], "tables": ["demo.gone"]}}}, "error", "no table demo.gone"),
+    ],
+)
+def test_the_catalog_shows_what_does_not_fit(configure, policies, severity, expected):
+    [finding] = findings(configure(policies), "--catalog", status=int(severity == "error"))
+    assert finding.startswith(severity) and expected in finding
+
+
+def test_a_listing_must_spell_its_tables_exactly(configure):
+    setup = configure({"version": 1}, {"listings": {"partner": {"tables": ["demo.Regions"], "consumers": ["acme"]}}})
+    assert findings(setup, "--catalog", status=1) == [
+        "error | listing partner | there is no table demo.Regions | did you mean demo.regions?"
+    ]
+
+
+def test_globs_reach_nested_namespaces_and_a_masked_partition_column_is_a_warning(configure, seeded):
+    seeded.sql.create_namespace("deep")
+    seeded.sql.create_namespace("deep.er")
+    table = seeded.sql.create_table("deep.er.visits", pa.schema({"clinic": pa.string()}))
+    table.update_spec().add_identity("clinic").commit()
+    [finding] = findings(configure({"masks": {"m": mask("deep.**", "clinic")}}), "--catalog", status=0)
+    assert finding.startswith("warning | m on deep.er.visits | the column clinic partitions the table")
+
+
+def test_every_page_is_read_and_a_view_is_no_table(configure, seeded):
+    async def paged(seen, forward):
+        if seen.path.endswith("/demo/tables"):
+            return web.json_response({"identifiers": [], "next-page-token": "2"})
+        if seen.path.endswith("/demo/views"):
+            return web.json_response({"identifiers": [{"namespace": ["demo"], "name": "recent"}]})
+        return await forward()
+
+    seeded.hook = paged
+    [finding] = findings(configure(story_policies(**row_filter("demo.recent", "TRUE"))), "--catalog", status=1)
+    assert finding.startswith("error | p | demo.recent is a view")
+
+
+def test_a_failing_catalog_fails_the_check(configure, seeded):
+    async def failing(seen, forward):
+        return error(500) if seen.path.endswith("/tables") else await forward()
+
+    seeded.hook = failing
+    [finding] = findings(configure(story_policies()), "--catalog", status=1)
+    assert finding.startswith("error | catalog") and "with 500" in finding
