@@ -1,0 +1,81 @@
+image:
+  # Required: where you pushed the image that the Dockerfile builds.
+  repository: ""
+  # Default: the chart's appVersion.
+  tag: ""
+  pullSecrets: []
+
+replicas: 2
+
+# iceveil.yaml. You add public_url, upstream, identity and store.location.
+# The chart sets listen, admin_listen, shutdown and tls.
+config:
+  secret: ${file:/etc/iceveil/secrets/secret}
+  builds:
+    # iceveil's own default follows the node's cores, not the pod's memory.
+    concurrency: 2
+  policy:
+    - {plugin: rules, file: /etc/iceveil/policies/policies.yaml}
+  audit:
+    - {plugin: stdout}
+
+# An existing Secret. Each key is a file in /etc/iceveil/secrets.
+secretName: iceveil
+
+# The files in /etc/iceveil/policies: each one's text by its name, or else an existing ConfigMap.
+# A change reloads them, and restarts nothing.
+policies:
+  files: {}
+  configMapName: ""
+
+# An existing claim for /var/lib/iceveil, which every replica mounts. The `file` and `iceberg` audit sinks need one.
+claimName: ""
+
+# An existing Secret of the type kubernetes.io/tls, to serve HTTPS.
+tlsSecretName: ""
+
+shutdown:
+  delaySeconds: 10
+  timeoutSeconds: 60
+
+service:
+  type: ClusterIP
+  port: 8181
+  annotations: {}
+
+serviceAccount:
+  # Such as the cloud role that opens the store's bucket.
+  annotations: {}
+
+networkPolicy:
+  enabled: true
+  # NetworkPolicy peers that may call the gateway. Default: anyone.
+  clients: []
+  # Those that may read /metrics.
+  scrapers:
+    - namespaceSelector:
+        matchLabels:
+          kubernetes.io/metadata.name: monitoring
+  # Closes the catalog's pods to all but the gateway.
+  catalog:
+    # True if it runs outside this cluster, where you must close it yourself.
+    external: false
+    # Default: the release's.
+    namespace: ""
+    podLabels: {}
+    # More ingress rules, for its management API and its own metrics.
+    alsoAllow: []
+
+serviceMonitor:
+  enabled: true
+  labels: {}
+
+resources:
+  requests: {cpu: "1", memory: 2Gi, ephemeral-storage: 2Gi}
+  limits: {memory: 4Gi}
+
+env: []
+podAnnotations: {}
+podLabels: {}
+nodeSelector: {}
+tolerations: []

@@ -1,0 +1,15 @@
+version: 1
+
+users:
+  etl: {roles: [FULL_ROLE]}
+
+# The catalog goes on deciding who may do what, since it gets each caller's own token.
+grants:
+  - {roles: ["*"], tables: ["**"], privileges: [write, manage]}
+
+masks:
+  mask_email:
+    expression: "'****@****.***'"
+    except_roles: [FULL_ROLE]
+    mode: shadow
+    attach: [{table: demo.user_info, column: email}]

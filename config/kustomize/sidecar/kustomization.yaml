@@ -1,0 +1,16 @@
+# Adds iceveil to the Deployment, and turns the Service, that carry the label `iceveil/sidecar: "true"`.
+# You supply the ConfigMaps `iceveil-config` and `iceveil-policies`, and the Secret `iceveil`. See ../example.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+
+resources:
+  - network-policy.yaml
+  - monitoring.yaml
+  - catalog-admin.yaml
+
+patches:
+  - path: deployment-patch.yaml
+    target: {kind: Deployment, labelSelector: iceveil/sidecar=true}
+  - patch: |
+      - {op: add, path: /spec/ports/0/targetPort, value: iceveil}
+    target: {kind: Service, labelSelector: iceveil/sidecar=true}
