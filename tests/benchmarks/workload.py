@@ -6,11 +6,8 @@ from pathlib import Path
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pyiceberg.catalog import Catalog
-from pyiceberg.catalog.sql import SqlCatalog
-from pyiceberg.io.pyarrow import parquet_file_to_data_file, schema_to_pyarrow
+from pyiceberg.io.pyarrow import schema_to_pyarrow
 from pyiceberg.schema import Schema
-from pyiceberg.table import Table
 from pyiceberg.types import (
     BooleanType,
     DateType,
@@ -21,6 +18,8 @@ from pyiceberg.types import (
     StringType,
     TimestamptzType,
 )
+
+from tests.support.tables import LocalTable, NewFile
 
 SCHEMA = Schema(
     NestedField(1, "id", LongType()),
@@ -36,9 +35,8 @@ SCHEMA = Schema(
 )
 REGIONS = ("apac", "emea", "latam", "mena", "na")
 
-# The policy, in SQL that iceveil and DuckDB both take. `val` is the masked column.
-MASKS = {"email": "'***'", "card": "right(val, 4)"}
-ROW_FILTER = "region IN ('apac', 'emea', 'na')"
+KEPT_REGIONS = ("apac", "emea", "na")
+ROW_FILTER = f"region IN {KEPT_REGIONS}"
 NUMERIC_COLUMNS = ("amount", "quantity")
 
 _ROWS_PER_GROUP = 2**20
@@ -66,36 +64,32 @@ def make_rows(start: int, count: int, seed: int = 0) -> pa.Table:
     return frame.to_arrow().cast(schema_to_pyarrow(SCHEMA))
 
 
-def append_files(table: Table, start: int, rows: int, files: int, seed: int = 0) -> None:
+def add_files(table: LocalTable, start: int, rows: int, files: int) -> list[NewFile]:
     """Commit `rows` rows, with ids from `start`, as `files` files in one snapshot."""
     edges = [start + rows * index // files for index in range(files + 1)]
-    with table.transaction() as transaction, transaction.update_snapshot().fast_append() as append:
-        for first, end in pairwise(edges):
-            path = f"{table.location()}/data/{first:012}.parquet"
-            _write_file(table, path, first, end, seed)
-            append.append_data_file(parquet_file_to_data_file(table.io, table.metadata, path))
+    written = [table.data_file(make_rows(first, end - first), compression="zstd") for first, end in pairwise(edges)]
+    table.commit(*written)
+    return written
 
 
-def create_table(catalog: Catalog, name: str, rows: int = 10_000_000, files: int = 10, seed: int = 0) -> Table:
-    """Create and fill the table `name`, such as "bench.customers", in any catalog."""
-    catalog.create_namespace_if_not_exists(Catalog.namespace_from(name))
-    table = catalog.create_table(name, SCHEMA)
-    append_files(table, 0, rows, files, seed)
-    return table
+def add_one_file(table: LocalTable, rows: int) -> None:
+    """Write a row group at a time, so that the file may be larger than memory."""
+    path = table.new_path("parquet")
+    with pq.ParquetWriter(path, schema_to_pyarrow(SCHEMA), compression="zstd") as writer:
+        for start in range(0, rows, _ROWS_PER_GROUP):
+            writer.write_table(make_rows(start, min(_ROWS_PER_GROUP, rows - start)))
+    table.commit(table.existing_file(path, rows))
 
 
-def create_local_table(folder: Path, rows: int = 10_000_000, files: int = 10, seed: int = 0) -> Table:
-    """Create the table `bench.customers` in a SQLite catalog, with everything under `folder`."""
-    folder.mkdir(parents=True, exist_ok=True)
-    catalog = SqlCatalog("bench", uri=f"sqlite:///{folder}/catalog.db", warehouse=folder.as_uri())
-    return create_table(catalog, "bench.customers", rows, files, seed)
+def add_links(table: LocalTable, files: list[NewFile], times: int) -> None:
+    """Commit the same files under new names, which costs no disk."""
+    links = []
+    for file in files * times:
+        path = table.new_path("parquet")
+        path.hardlink_to(local_path(file))
+        links.append(NewFile(file.spec_id, file.fields | {"file_path": path.as_uri()}))
+    table.commit(*links)
 
 
-def _write_file(table: Table, path: str, first: int, end: int, seed: int) -> None:
-    """Write as PyIceberg would, but a row group at a time, so that a file may be larger than memory."""
-    with (
-        table.io.new_output(path).create() as stream,
-        pq.ParquetWriter(stream, schema_to_pyarrow(SCHEMA), compression="zstd") as writer,
-    ):
-        for start in range(first, end, _ROWS_PER_GROUP):
-            writer.write_table(make_rows(start, min(_ROWS_PER_GROUP, end - start), seed))
+def local_path(file: NewFile) -> Path:
+    return Path(file.path.removeprefix("file://"))

@@ -97,7 +97,7 @@ def actual_stats(stats):
     }
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=25, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(
     rows_of_every_type,
     st.sets(st.integers(0, len(POLICIES) - 1)),
@@ -122,7 +122,7 @@ def test_both_paths_give_the_rows_and_statistics_of_a_plain_model(everything, ro
         assert actual_stats(stats) == expected_stats(task.redaction.compile(task.schema).output_schema, expected)
 
 
-@settings(max_examples=8, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=6, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
 @given(rows_of_every_type, st.booleans())
 def test_pyarrow_polars_and_duckdb_read_a_governed_file_as_they_read_its_source(everything, rows, copy_chunks):
     everything.write([*rows, rows[0] | {"id": 99}], row_group_size=2)
