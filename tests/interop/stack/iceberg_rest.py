@@ -38,7 +38,7 @@ def class_path(entries: list[Path]) -> str:
 
 @contextmanager
 def iceberg_rest_server(folder: Path, warehouse: str, s3: S3, extra: Mapping[str, str] | None = None) -> Iterator[str]:
-    """The URI of an empty catalog. It vends the S3 administrator's keys, and no endpoint."""
+    """The URI of an empty catalog. It vends the keys of `s3`, and no endpoint."""
     jars = server_jars()
     launcher = installed(
         "iceberg-rest-launcher",

@@ -29,6 +29,10 @@ def read(table, options):
     return _rows(_load(table, options))
 
 
+def append(table, query, options):
+    _session().sql(query).writeTo(table).options(**options).append()
+
+
 def define_governed_view(view, table, options, row_filter, masks):
     """Apply a policy with Spark itself. `masks` has SQL over `val` for each path of field names."""
     frame = _load(table, options).where(row_filter)
@@ -108,7 +112,7 @@ def _session():
 
 
 def _load(table, options):
-    return _session().read.options(**options).table(table)
+    return _session().read.options(**options).table(table) if options else _session().sql(f"SELECT * FROM {table}")
 
 
 def _table(name):

@@ -1,0 +1,100 @@
+"""DuckDB's iceberg extension. It can hang on a refused manifest list, so each refusal is tried under a time-out."""
+
+import pytest
+
+from tests.interop.lake import BUCKET, proxy_for
+from tests.interop.policies import LOCKED, NO_GRANT, RESTRICTED, SCRATCH_POLICY
+from tests.interop.rows import comparable
+from tests.interop.stack.python_engines import duckdb_session
+from tests.interop.stack.worker import EngineError
+from tests.interop.zoo import MERGE_ON_READ, alter, create, insert
+
+HANG_SECONDS = 60
+QUERIES = [
+    "SELECT id, email FROM {t} WHERE email = '1r***'",
+    "SELECT id FROM {t} WHERE email = '1raw@example.com' OR id = 5",
+    "SELECT id FROM {t} WHERE region = 'EU' AND day >= date '2024-02-01'",
+    "SELECT count(*) AS n FROM {t}",
+    "SELECT max(id) AS a, max(amount) AS b, min(email) AS c FROM {t}",
+]
+WRITES = {
+    "insert": "INSERT INTO {t} VALUES (100, 'new@example.com', 'EU')",
+    "update": "UPDATE {t} SET region = 'ASIA' WHERE id = 1",
+    "delete": "DELETE FROM {t} WHERE id = 1",
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    """Reads a table in a DuckDB of its own, which can be killed without harm to other tests."""
+    with duckdb_session(tmp_path / "duckdb") as session:
+
+        def read(lake, table, role=RESTRICTED):
+            lake.attach_to_duckdb(session, "lake", role)
+            return session.call("sql", f"SELECT * FROM lake.{table.policy_name}", timeout=HANG_SECONDS)
+
+        yield read
+
+
+@pytest.mark.parametrize("query", QUERIES)
+def test_restricted_query_equals_the_same_over_governed_rows(duckdb, source, query):
+    table = source.table("orders")
+    rows = duckdb.call("sql", query.format(t="restricted.zoo.orders"))
+    assert comparable(rows) == comparable(source.governed(table, query))
+
+
+def test_exempt_caller_reads_the_source_rows(duckdb, source):
+    table = source.table("orders")
+    assert comparable(duckdb.call("sql", "SELECT * FROM exempt.zoo.orders")) == comparable(source.raw(table))
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_exempt_write_commits(duckdb, source, write):
+    steps = create(**MERGE_ON_READ), insert(0, 8)
+    table, twin = source.scratch(*steps), source.scratch(*steps, WRITES[write])
+    duckdb.call("sql", WRITES[write].format(t=f"exempt.{table.policy_name}"))
+    rows = duckdb.call("sql", f"SELECT * FROM restricted.{table.policy_name}")
+    assert comparable(source.raw(table)) == comparable(source.raw(twin))
+    assert comparable(rows) == comparable(source.governed(twin))
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_restricted_write_names_the_policy_and_changes_nothing(duckdb, source, minio, write):
+    table = source.scratch(create(**MERGE_ON_READ), insert(0, 8))
+    before = source.raw(table), minio.keys(BUCKET)
+    with pytest.raises(EngineError, match=SCRATCH_POLICY):
+        duckdb.call("sql", WRITES[write].format(t=f"restricted.{table.policy_name}"), timeout=HANG_SECONDS)
+    assert (source.raw(table), minio.keys(BUCKET)) == before
+
+
+@pytest.mark.parametrize(("role", "message"), [(LOCKED, "Locked by security"), (NO_GRANT, "does not exist")])
+def test_refused_caller_gets_an_error(read, lake, source, role, message):
+    with pytest.raises(EngineError, match=message):
+        read(lake, source.scratch(), role)
+
+
+def test_policy_that_no_longer_fits_gets_an_error(read, lake, source):
+    with pytest.raises(EngineError, match="scratch_rows"):
+        read(lake, source.scratch(create("id int, email string"), alter("ADD COLUMN other int")))
+
+
+def test_copy_that_is_too_large_gets_an_error(read, iceberg_rest, source, tmp_path):
+    with (
+        proxy_for(iceberg_rest, tmp_path, store={"max_copy_size": 100}) as lake,
+        pytest.raises(EngineError, match="iceveil warm"),
+    ):
+        read(lake, source.scratch())
+
+
+def test_full_store_gets_an_error(read, iceberg_rest, source, tmp_path):
+    with proxy_for(iceberg_rest, tmp_path, store={"max_size": 100}) as lake, pytest.raises(EngineError, match="503"):
+        read(lake, source.scratch())
+
+
+@pytest.mark.parametrize("suffix", [".parquet", ".avro"], ids=["data-file", "manifests"])
+def test_missing_source_file_gets_an_error(read, lake, source, minio, suffix):
+    table = source.scratch()
+    lost = [key for key in minio.keys(BUCKET, f"warehouse/scratch/{table.name}") if key.endswith(suffix)]
+    minio.client().delete_objects(Bucket=BUCKET, Delete={"Objects": [{"Key": key} for key in lost]})
+    with pytest.raises(EngineError, match="HTTP"):
+        read(lake, table)

@@ -1,0 +1,77 @@
+"""Each kind of table, through each engine, must equal the same policy applied by Spark to the source."""
+
+import pytest
+
+from tests.interop.lake import events
+from tests.interop.policies import RESTRICTED
+from tests.interop.rows import comparable
+from tests.interop.stack.worker import EngineError
+from tests.interop.zoo import BY_NAME, alter, create, insert
+
+every_table = pytest.mark.parametrize("name", BY_NAME)
+
+
+@pytest.fixture(scope="module")
+def expected(source):
+    """Gives a table of the zoo, and its governed rows."""
+    known = {}
+
+    def find(name):
+        table = source.table(name)
+        if name not in known:
+            known[name] = comparable(source.governed(table))
+            raw = comparable(source.raw(table))
+            assert not raw or raw != known[name], "the policy must make a difference"
+        return table, known[name]
+
+    return find
+
+
+@every_table
+def test_spark_reads_the_governed_rows(spark, lake, expected, name):
+    table, rows = expected(name)
+    with lake.recording() as records:
+        assert comparable(spark.sql(f"SELECT * FROM {table.sql_name('restricted')}")) == rows
+    if rows:
+        assert ("PlanTableScan" in events(records)) == spark.release.plans_remotely
+
+
+@every_table
+def test_exempt_spark_reads_the_source_rows(spark, source, name):
+    table = source.table(name)
+    assert comparable(spark.sql(f"SELECT * FROM {table.sql_name('exempt')}")) == comparable(source.raw(table))
+
+
+@every_table
+@pytest.mark.parametrize("planning", ["client", "server"])
+def test_pyiceberg_reads_the_governed_rows(lake, expected, planning, name):
+    table, rows = expected(name)
+    scan = lake.pyiceberg(RESTRICTED, planning).load_table(table.identifier).scan()
+    assert comparable(scan.to_arrow().to_pylist()) == rows
+    assert scan.count() == len(rows)
+
+
+@every_table
+def test_polars_reads_the_governed_rows(polars, lake, expected, name):
+    table, rows = expected(name)
+    assert comparable(polars.call("sql", lake.properties(RESTRICTED), table.identifier, "SELECT * FROM self")) == rows
+
+
+@every_table
+def test_duckdb_reads_the_governed_rows(duckdb, expected, name):
+    table, rows = expected(name)
+    assert comparable(duckdb.call("sql", f'SELECT * FROM restricted."{table.namespace}"."{table.name}"')) == rows
+
+
+@pytest.mark.parametrize(
+    ("step", "feature"),
+    [
+        (("add_column", "payload", "geometry"), "geometry"),
+        (alter("SET TBLPROPERTIES ('encryption.key-id' = 'k1')"), "encrypt"),
+    ],
+    ids=["geometry", "encryption"],
+)
+def test_what_cannot_be_read_exactly_is_refused_by_name(spark, source, step, feature):
+    table = source.scratch(create(version=3), insert(0, 8), step)
+    with pytest.raises(EngineError, match=f"(?is){feature}.*query_id"):
+        spark.sql(f"SELECT id FROM {table.sql_name('restricted')}")
