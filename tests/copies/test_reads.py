@@ -7,7 +7,7 @@ from prometheus_client import REGISTRY
 from pyiceberg.types import StringType
 
 from iceveil.api import BadRequest, Table, Unavailable
-from iceveil.copies import executors, files
+from iceveil.copies import executors, files, reads
 from tests.copies.harness import PEOPLE, as_loaded, keep, mask, people, running, where
 from tests.support.tables import LocalTable, schema_of
 
@@ -69,6 +69,24 @@ async def test_only_a_change_in_the_rows_deleted_rebuilds_a_file(tmp_path, store
     async with running(store) as restarted:
         assert await restarted.client_ids(restarted.copy(table.table, policy)) == [0, 1, 8, 9]
     assert [task.file.path for task in builds] == [first]
+
+
+async def test_a_remembered_plan_hides_no_commit_filter_or_purge(tmp_path, proxy, store, monkeypatch):
+    monkeypatch.setattr(reads, "_LARGE_PLAN", 1)
+    table, policy = LocalTable(tmp_path / "t", schema_of(id="long")), [keep("id > 0")]
+    table.append([{"id": 1}])
+    assert await proxy.ids(proxy.copy(table.table, policy)) == [1]
+    table.append([{"id": 2}])
+    copy = proxy.copy(table.table, policy)
+    assert await proxy.ids(copy) == [1, 2]
+    assert await proxy.ids(copy, filter=where("id", "eq", 2)) == [2]
+    next(store.rglob("*.parquet")).unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(reads, "list_files", lambda *_: pytest.fail("the plan was not remembered"))
+        plan = await proxy.plan(copy)
+    assert len(await proxy.tables(copy, plan)) == 2
+    await proxy.copies.purge(table.table.uuid)
+    assert await proxy.ids(copy) == [1, 2]
 
 
 async def test_a_wider_file_is_reused_even_after_a_restart(three_files, store, builds):

@@ -2,12 +2,12 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from cachetools import LRUCache
+from cachetools import LRUCache, TTLCache
 from pyiceberg.expressions import And
 
 from iceveil.api import BadRequest
@@ -31,6 +31,10 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 _SHAPES_PER_COPY = 8
+# A plan of this many files is remembered for a while, not checked file by file. Opening a file still mends it.
+_LARGE_PLAN = 500
+_REMEMBERED_FILES = 100_000
+_REMEMBERED_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +51,11 @@ class Read:
     after_snapshot_id: int | None = None
     """Set for a read of appends alone."""
     may_be_wider: bool = False
+
+    @property
+    def key(self) -> Hashable:
+        """Equal for reads with the same result."""
+        return self.copy.id, self.snapshot_id, self.after_snapshot_id, self.shape.digest, self.filter, self.may_be_wider
 
 
 class Governed(NamedTuple):
@@ -107,6 +116,9 @@ class Reads:
         self._reads: Shared[list[Governed]] = Shared()
         self._builds: Shared[Record] = Shared()
         self._shapes: LRUCache[str, dict[str, Shape]] = LRUCache(1024)
+        self._plans: TTLCache[Hashable, list[Governed]] = TTLCache(
+            _REMEMBERED_FILES, min(space.slack, _REMEMBERED_SECONDS), getsizeof=len
+        )
         self._lock = threading.Lock()
 
     async def gather(self, make: Callable[[], Read | None], caller: str) -> list[Governed]:
@@ -114,9 +126,7 @@ class Reads:
         survey = await self.pool.run(self._answer_or_survey, make)
         if isinstance(survey, list):
             return survey
-        read = survey.read
-        key = read.copy.id, read.snapshot_id, read.after_snapshot_id, read.shape.digest, read.filter, read.may_be_wider
-        return await self._reads.join(key, lambda: self._complete(survey, caller, lambda done, total: None))
+        return await self._reads.join(survey.read.key, lambda: self._complete(survey, caller, lambda done, total: None))
 
     async def warm(self, read: Read, progress: Progress) -> list[Governed]:
         """Lift the size limit from the copy, and build all of the read."""
@@ -135,6 +145,11 @@ class Reads:
         """Call the store for each item, many at once if it is far away. It blocks."""
         return list(self._lookups.map(work, items) if self._store.remote else map(work, items))
 
+    def forget(self) -> None:
+        """Trust no plan's files to be in the store."""
+        with self._lock:
+            self._plans.clear()
+
     async def cancel(self) -> None:
         """Drop the builds that have not started."""
         await self._reads.cancel()
@@ -148,6 +163,11 @@ class Reads:
     def _answer_or_survey(self, make: Callable[[], Read | None]) -> list[Governed] | Survey:
         if (read := make()) is None:
             return []
+        with self._lock:
+            remembered = self._plans.get((read.key, self._files.recipe(read.copy)))
+        if remembered:
+            CACHE.labels("hit").inc(len(remembered))
+            return remembered
         survey = self._survey(read)
         self._check_size(survey)
         return self._hand_out(survey) if len(survey.records) == len(survey.sources) else survey
@@ -200,6 +220,9 @@ class Reads:
             if record.stats and may_match(read.filter, record.stats):
                 self._files.hand_out(read.copy, record)
                 result.append(Governed(source, record.name, record.stats))
+        if read.may_be_wider and _LARGE_PLAN <= len(result) <= _REMEMBERED_FILES:
+            with self._lock:
+                self._plans[read.key, self._files.recipe(read.copy)] = result
         return result
 
     async def _complete(self, survey: Survey, caller: str, progress: Progress) -> list[Governed]:

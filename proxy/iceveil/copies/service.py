@@ -122,6 +122,7 @@ class Copies:
         """Erase every copy of a table, in use or not. Returns the bytes freed."""
         freed = await self._io.run(self._space.purge, table_prefix(table_uuid))
         self._snapshots.forget()
+        self._reads.forget()
         self._files.forget()
         return freed
 

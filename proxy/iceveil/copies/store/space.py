@@ -33,7 +33,7 @@ class Space:
         self._settings = settings
         self.slack = settings.lease / 8
         """How long a recorded use stands in for later ones."""
-        # A use can be late twice over: once for a remembered manifest list, and once for its files.
+        # A use can be late twice over: once for a remembered plan or manifest list, and once for its files.
         self._protected = settings.lease + 2 * self.slack
         self._renewed: TTLCache[str, bool] = TTLCache(100_000, self.slack)
         self._lock = threading.Lock()
