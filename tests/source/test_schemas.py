@@ -62,6 +62,7 @@ def test_the_arrow_schema_has_a_field_id_everywhere():
         ({"type": {"type": "list", "element-id": 9, "element": "geography", "element-required": True}}, "geography"),
         ({"type": "timestamp_ns", "initial-default": "2020-01-01T00:00:00.000000001"}, "initial default"),
         ({"type": "date", "initial-default": "soon"}, "schema is not valid"),
+        ({"type": "decimal(99, 2)"}, "schema is not valid"),
     ],
 )
 def test_a_type_that_cannot_be_carried_is_named_but_its_column_is_not(tmp_path, field, reason):

@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 import orjson
+from pyiceberg.exceptions import ValidationError
 from pyiceberg.schema import Schema
 from pyiceberg.types import NestedField, StructType
 
@@ -82,7 +83,10 @@ def _parse(text: bytes) -> Schema:
     _check_type({**schema, "type": "struct"})
     try:
         return Schema.model_validate(schema)
-    except (ValueError, TypeError, ArithmeticError):
+    except (ValidationError, ValueError, TypeError, ArithmeticError) as error:
+        # Java's Iceberg refuses such a schema too.
+        if "multiple fields for name" in str(error):
+            raise Unreadable('two columns have the same dotted path, as "a.b" beside a struct a with a b') from None
         raise Unreadable("its schema is not valid") from None
 
 
