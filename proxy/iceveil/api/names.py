@@ -30,6 +30,7 @@ def parse_name(text: str) -> Name:
     return tuple(map(_unquote, _split(text)))
 
 
+@lru_cache(maxsize=4096)
 def format_name(name: Name) -> str:
     """The inverse of `parse_name`."""
     return ".".join('"' + p.replace('"', '""') + '"' if re.search(r'[."*,]|^\s|\s$', p) else p for p in name)

@@ -32,10 +32,11 @@ def load_yaml(path: Path, model: type[M]) -> M:
 
 def read_yaml(path: Path) -> tuple[Any, list[Problem]]:
     """Plain data with `${…}` filled in, and the problems that did not stop the reading."""
+    text = _decode(path)
     try:
-        root = yaml.compose(_decode(path), Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        root = yaml.compose(text, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except yaml.YAMLError as error:
-        raise ConfigError([_syntax_problem(path, error)]) from None
+        raise ConfigError([_syntax_problem(path, text, error)]) from None
     if root is None:
         raise ConfigError([Problem(str(path), "", "the file is empty", "write `version: 1` if that is meant")])
     reader = _Reader(path)
@@ -56,13 +57,19 @@ def _decode(path: Path) -> str:
         raise ConfigError([Problem(str(path), f"line {line}", "is not UTF-8", "save the file as UTF-8")]) from None
 
 
-def _syntax_problem(path: Path, error: yaml.YAMLError) -> Problem:
+def _syntax_problem(path: Path, text: str, error: yaml.YAMLError) -> Problem:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return Problem(str(path), "", "holds a control character", "save the file as UTF-8 text")
     # Not str(error): that quotes the line, which may hold a secret.
     message = ", ".join(filter(None, (error.context, error.problem)))
+    line = error.problem_mark.line
+    nearby = "\n".join(text.splitlines()[max(line - 1, 0) : line + 1])
     hint = "indent with spaces, not tabs, and quote a value that holds `: ` or ` #` or starts with * & ' \" [ or {"
-    return Problem(str(path), f"line {error.problem_mark.line + 1}", f"not valid YAML: {message}", hint)
+    if _INVISIBLE.search(nearby):
+        hint = "this line or the one before holds a no-break space or an invisible character; retype it"
+    elif "```" in nearby:
+        hint = "remove the Markdown fence"
+    return Problem(str(path), f"line {line + 1}", f"not valid YAML: {message}", hint)
 
 
 @dataclass

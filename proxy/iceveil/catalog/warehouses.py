@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from urllib.parse import quote, unquote
 
 from cachetools import TTLCache
@@ -39,15 +39,19 @@ class Warehouse:
         return "/".join(filter(None, ("v1", self.prefix, *tail)))
 
     def path_of(self, resource: Resource) -> str:
-        if resource.kind == "namespace":
-            return self.path("namespaces", self._namespace(resource.name))
-        *namespace, name = resource.name
-        return self.path("namespaces", self._namespace(tuple(namespace)), f"{resource.kind}s", quote(name, safe=""))
+        return self.path(self.path_below_prefix(resource))
 
-    def _namespace(self, levels: Name) -> str:
-        if any(self.separator in level for level in levels):
-            raise BadRequest(f"A namespace level cannot hold {self.separator!r}, the catalog's namespace separator")
-        return quote(self.separator.join(levels), safe="")
+    def path_below_prefix(self, resource: Resource) -> str:
+        return _spell(resource.name, resource.kind, self.separator)
+
+
+@lru_cache(maxsize=4096)
+def _spell(name: Name, kind: str, separator: str) -> str:
+    levels = name if kind == "namespace" else name[:-1]
+    if any(separator in level for level in levels):
+        raise BadRequest(f"A namespace level cannot hold {separator!r}, the catalog's namespace separator")
+    namespace = f"namespaces/{quote(separator.join(levels), safe='')}"
+    return namespace if kind == "namespace" else f"{namespace}/{kind}s/{quote(name[-1], safe='')}"
 
 
 def _properties(config: Json) -> dict[str, str]:

@@ -39,8 +39,7 @@ class Caller:
 
     def path_of(self, resource: Resource) -> str:
         """The resource's path on the proxy."""
-        tail = self.warehouse.path_of(resource).removeprefix(self.warehouse.path())
-        return f"v1/{self.prefix}".rstrip("/") + tail
+        return f"v1/{self.prefix}".rstrip("/") + "/" + self.warehouse.path_below_prefix(resource)
 
     @property
     def identity(self) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date, timedelta
 
 import orjson
@@ -45,7 +45,8 @@ class Judge:
         verdict, restrictions = await self._ask(policies, request, listing)
         if not (verdict.restrictions and verdict.privileges and request.resource.kind == "table"):
             return verdict
-        return replace(verdict, resolution=await self._resolve(restrictions, request, request.table or shape))
+        resolution = await self._resolve(restrictions, request, request.table or shape)
+        return Verdict(verdict.resource, verdict.privileges, verdict.denials, verdict.restrictions, resolution)
 
     async def glance(self, policies: Policies, request: AccessRequest, listing: Listing | None = None) -> Verdict:
         """Grants and denials alone, for a request that touches no rows."""

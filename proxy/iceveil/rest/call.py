@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 from aiohttp import web
@@ -27,13 +28,9 @@ class Call:
     @property
     def target(self) -> Resource:
         """The table or view that the path names, or else its namespace."""
-        parameters = self.route.parameters
-        levels = split_namespace(parameters["namespace"], self.caller.warehouse.separator)
-        if "table" in parameters:
-            return self.named([*levels, parameters["table"]], "table")
-        if "view" in parameters:
-            return self.named([*levels, parameters["view"]], "view")
-        return self.named(levels, "namespace")
+        parameters, warehouse = self.route.parameters, self.caller.warehouse
+        kind: Kind = "table" if "table" in parameters else "view" if "view" in parameters else "namespace"
+        return _target(parameters["namespace"], parameters[kind], kind, warehouse.name, warehouse.separator)
 
     def named(self, parts: Sequence[str], kind: Kind) -> Resource:
         return self.caller.resource(checked_name(parts), kind)
@@ -55,3 +52,9 @@ class Call:
 
     def url_of(self, resource: Resource, tail: str) -> str:
         return f"{self.gate.settings.base_url}/{self.caller.path_of(resource)}/{tail}"
+
+
+@lru_cache(maxsize=4096)
+def _target(namespace: str, name: str, kind: Kind, warehouse: str | None, separator: str) -> Resource:
+    levels = split_namespace(namespace, separator)
+    return Resource(checked_name(levels if kind == "namespace" else [*levels, name]), kind, warehouse)

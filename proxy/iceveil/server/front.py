@@ -3,11 +3,13 @@
 import logging
 import time
 from collections.abc import Sequence
+from functools import cache
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from typing import Protocol
 from urllib.parse import urlsplit
 
 from aiohttp import web
+from prometheus_client import Counter, Histogram
 
 from iceveil.api import Refusal
 from iceveil.catalog.errors import CatalogRefusal, OutcomeUnknown
@@ -61,9 +63,10 @@ class Front:
         response.headers["X-Iceveil-Query-Id"] = entry.query_id
         if self.is_draining:
             response.force_close()
-        _REQUESTS.labels(entry.operation, entry.outcome).inc()
-        _RESPONSES.labels(entry.operation, response.status).inc()
-        _DURATION.labels(entry.operation).observe(time.perf_counter() - started)
+        requests, responses, duration = _meters(entry.operation, entry.outcome, response.status)
+        requests.inc()
+        responses.inc()
+        duration.observe(time.perf_counter() - started)
         return response
 
     def _begin(self, request: web.BaseRequest) -> Entry:
@@ -102,6 +105,11 @@ class Front:
                 return service.refuse(unknown, entry)
             return service.refuse(refusal, entry)
         return response
+
+
+@cache
+def _meters(operation: str, outcome: str, status: int) -> tuple[Counter, Counter, Histogram]:
+    return _REQUESTS.labels(operation, outcome), _RESPONSES.labels(operation, status), _DURATION.labels(operation)
 
 
 def _refused(service: Service, entry: Entry, refusal: Refusal) -> web.Response:

@@ -1,6 +1,7 @@
 """One serving process: both ports, the reloader, and an orderly end."""
 
 import asyncio
+import gc
 import logging
 import signal
 import socket
@@ -80,6 +81,9 @@ async def serve(config: Config, sockets: Sockets, parent: int | None = None) -> 
         log.info(
             "Serving %s under policy revision %s", config.settings.base_url, runtime.gate.entrance.policies.revision
         )
+        # What start-up made is never garbage, and each full collection would stall every request to look at it.
+        gc.freeze()
+        gc.set_threshold(20_000)
         await stop.wait()
         await _drain(config, front, site)
         await data.cleanup()

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+import types
+from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from functools import partial
+from typing import Any, Generic, TypeVar, cast
 
 from iceveil.api import Refusal, Unavailable
 from iceveil.telemetry import metrics
@@ -37,8 +39,15 @@ class Running(Generic[P]):
     async def call(self, method: Callable[[A], Awaitable[R]], argument: A, is_sound: Callable[[R], bool]) -> R:
         started = time.perf_counter()
         try:
-            async with asyncio.timeout(self.timeout):
-                answer = await method(argument)
+            steps = method(argument).__await__()
+            try:
+                awaited = next(steps)
+            except StopIteration as done:
+                # Most calls never wait, and a timer would cost more than they do.
+                answer: R = done.value
+            else:
+                async with asyncio.timeout(self.timeout):
+                    answer = await _resumed(steps, awaited)
             if is_sound(answer):
                 return answer
             raise self._failed("gave a malformed answer")
@@ -56,3 +65,19 @@ class Running(Generic[P]):
     def _failed(self, how: str) -> Unavailable:
         log.error("The %s plugin %s %s", self.kind, self.name, how, exc_info=True)
         return Unavailable(f"The {self.kind} plugin {self.name} {how}, so the request is refused")
+
+
+@types.coroutine
+def _resumed(steps: Generator[Any, Any, R], awaited: Any) -> Generator[Any, Any, R]:
+    """Go on with a coroutine that has been run up to its first wait."""
+    while True:
+        try:
+            yield awaited
+        except BaseException as interruption:
+            step = partial(steps.throw, interruption)
+        else:
+            step = partial(steps.send, None)
+        try:
+            awaited = step()
+        except StopIteration as done:
+            return cast(R, done.value)
