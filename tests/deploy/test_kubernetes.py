@@ -4,9 +4,12 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from urllib.parse import parse_qs
 
 import pytest
 import yaml
+from aiohttp import web
+from pyiceberg.catalog.rest import RestCatalog
 
 from iceveil.cli.demo.story import seed
 from iceveil.config.load import load_config
@@ -14,6 +17,7 @@ from tests.deploy.cluster import api_server
 from tests.deploy.commands import REPOSITORY, attempt, output
 from tests.deploy.manifests import NAMESPACE, charted, helm, kustomized, project
 from tests.interop.stack.process import OFFLINE_AWS
+from tests.support.catalog import Catalog
 from tests.support.deployment import JWT_ENTRY, KEY, SECRET, Deployment, eventually, merged
 from tests.support.story import MASKED, RESTRICTED, column
 
@@ -184,6 +188,39 @@ def test_a_new_config_map_reaches_a_running_proxy(catalog, secrets, tmp_path):
         project(Path(f"{tmp_path}{POLICIES}"), {"policies.yaml": relaxed})
         eventually(lambda: proxy.metric("iceveil_reloads_total", result="applied"))
         assert MASKED not in column(proxy.client("ana", RESTRICTED), "demo.user_info", "email")
+
+
+def test_the_retrofit_keeps_callers_logins_then_shadows_and_enforces_its_mask(secrets, tmp_path):
+    async def log_in(seen, forward):
+        if not seen.path.endswith("/oauth/tokens"):
+            return await forward()
+        [client] = parse_qs(seen.body.decode())["client_id"]
+        if client not in ("iceveil", "etl", "ana"):
+            return web.json_response({"error": "invalid_client"}, status=401)
+        return web.json_response({"access_token": f"for-{client}", "token_type": "bearer", "expires_in": 3600})
+
+    def emails(user):
+        login = {"credential": f"{user}:password", "oauth2-server-uri": f"{uri}/v1/oauth/tokens"}
+        return set(column(RestCatalog(user, uri=uri, warehouse="lake", **login), "demo.user_info", "email"))
+
+    manifests = kustomized()
+    rendered = yaml.safe_load(manifests.lay_out(tmp_path, secrets).read_text())
+    on_loopback = {key: rendered[key] for key in rendered.keys() - {"listen", "admin_listen", "store"}}
+    with Catalog(tmp_path / "catalog", base_path="/api/catalog", prefix="lake") as catalog:
+        seed(catalog.sql)
+        catalog.hook = log_in
+        proxy = Deployment(tmp_path / "proxy", catalog.uri, "", on_loopback)
+        uri = f"{proxy.url}/api/catalog"
+        proxy.write("iceveil.yaml", merged(proxy.settings, {"public_url": uri, "upstream": {"uri": catalog.uri}}))
+        with proxy:
+            assert MASKED not in emails("ana")
+            assert '"shadow_outcome":"restricted"' in proxy.log()
+            enforced = manifests.files_at(POLICIES)["policies.yaml"].replace("    mode: shadow\n", "")
+            project(Path(f"{tmp_path}{POLICIES}"), {"policies.yaml": enforced})
+            eventually(lambda: proxy.metric("iceveil_reloads_total", result="applied"))
+            assert emails("ana") == {MASKED}
+            assert MASKED not in emails("etl")
+        assert {"for-ana", "for-etl"} <= {seen.bearer for seen in catalog.calls}
 
 
 def test_the_chart_passes_lint():
