@@ -68,7 +68,7 @@ def mapping(fields, rows):
 
 
 def resolved(table, *restrictions, who=None, mappings=None, key=KEY):
-    return resolve(fold([restrictions], who or caller(), TODAY), table, mappings or {}, key)
+    return resolve(fold([restrictions], who or caller(), TODAY), table, mappings or {}, key, ("sales", "orders"))
 
 
 def run(program, data):

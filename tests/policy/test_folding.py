@@ -1,4 +1,5 @@
 import hashlib
+from datetime import date
 from pathlib import Path
 
 import pytest
@@ -140,7 +141,11 @@ def test_the_folded_form_reads_as_sql():
         ("EXISTS (SELECT count(*) FROM g.m)", "not supported"),
         ("EXISTS (SELECT max(b) FROM g.m)", "unknown function"),
         ("EXISTS (SELECT 1 FROM g.m WHERE m.level >= level)", "by = alone"),
-        ("EXISTS (SELECT 1 FROM g.m WHERE allowed = region)", "with its alias"),
+        ("EXISTS (SELECT 1 FROM g.m WHERE region = REGION)", "with its alias"),
+        ("EXISTS (SELECT 1 FROM g.m WHERE allowed <> region)", "with its alias"),
+        (r"regexp_replace(val, '\\d', '*')", "write one backslash"),
+        (r"NOT regexp_like(a, 'example\\.com$')", "write one backslash"),
+        ("sha2(val, 512)", "unknown function sha2"),
         ("EXISTS (SELECT 1 FROM g.m WHERE b IN (SELECT b FROM g.n))", "inside a subquery"),
     ],
     ids=lambda text: text[:50],
@@ -153,6 +158,12 @@ def test_sql_that_cannot_work_is_refused_at_load_with_its_cause(sql, message):
 def test_a_hash_is_spelled_as_in_trino():
     digest = hashlib.sha256(b"a").hexdigest().upper()
     assert masked("string", "to_hex(sha256(to_utf8(c)))", "a", dialect="trino") == [digest]
+
+
+def test_snowflakes_spellings():
+    assert masked("string", "sha2(val) || SHA2(val, 256)", "a") == [hashlib.sha256(b"a").hexdigest() * 2]
+    assert masked("date", "DATEADD(day, -1, date_trunc(year, val))", TODAY) == [date(2023, 12, 31)]
+    assert masked("string", r"regexp_replace(val, '[\\]\d', '*')", r"a\1") == ["a*"]
 
 
 def test_the_reference_lists_every_function():

@@ -16,12 +16,13 @@ SOUND = [
     row_filter("email LIKE current_user() || '%' OR user_has_tag('a', email) OR user_has_tag('b', 'c')"),
     row_filter("email IN (SELECT address FROM gov.e WHERE who = current_user() OR is_role_in_session(who))"),
     row_filter("current_user() IN (SELECT who FROM gov.e)"),
+    row_filter("EXISTS (SELECT 1 FROM gov.e WHERE orders.email || current_user() = address)"),
 ]
 
 
 @pytest.mark.parametrize(("table", "mappings"), [(TABLE, MAPPINGS), (TABLE, None), (None, None)])
 def test_sound_policies_have_no_findings(table, mappings):
-    assert lint(SOUND, table, mappings) == []
+    assert lint(SOUND, table, mappings, ("sales", "orders")) == []
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,21 @@ import pytest
 from pyiceberg.expressions import GreaterThanOrEqual, In, LessThanOrEqual
 
 from iceveil.policy import MappingTable
-from tests.policy.kit import arrow, caller, columns, mapping, mask, read, resolved, row_filter, run, schema_of, table_of
+from tests.policy.kit import (
+    arrow,
+    caller,
+    columns,
+    field,
+    mapping,
+    mask,
+    read,
+    resolved,
+    row_filter,
+    run,
+    schema_of,
+    struct,
+    table_of,
+)
 
 FIELDS = columns(id="long", region="string")
 TABLE = table_of(FIELDS)
@@ -42,9 +56,40 @@ def test_a_mapping_table_can_exempt_a_caller(sql):
     assert resolved(TABLE, row_filter(sql), who=caller("ana"), mappings=grants(("ana", "*", 1))).applied == ()
 
 
-def test_a_mask_can_look_up_its_own_value():
-    policy = mask("region", "CASE WHEN EXISTS (SELECT 1 FROM gov.e WHERE e.region = val) THEN val ELSE '*' END")
+@pytest.mark.parametrize("where", ["e.region = val", "val = region"])
+def test_a_mask_can_look_up_its_own_value(where):
+    policy = mask("region", f"CASE WHEN EXISTS (SELECT 1 FROM gov.e WHERE {where}) THEN val ELSE '*' END")
     assert read(FIELDS, ROWS, policy, mappings=grants(("ana", "EU", 1))) == [(1, "EU"), (2, "*"), (3, "*")]
+
+
+@pytest.mark.parametrize(
+    ("where", "ids"),
+    [
+        ("e.area = orders.region", [1]),
+        ("gov.e.area = Sales.Orders.region", [1]),
+        ("area = orders.region", [1]),
+        ("orders.id = id", [2]),
+        ("area = region", [1]),
+        ("region = area", [1]),
+        ("lower(region) = lower(area)", [1]),
+        ("(region = area OR orders.id = id)", [1, 2]),
+        ("region = area AND orders.id = id", []),
+        ("(area = region OR area = 'EU')", [1, 2, 3]),
+    ],
+)
+def test_names_in_a_subquery_are_found_as_in_sql(where, ids):
+    rows = [("ana", "EU", 2), ("bo", "US", 3)]
+    mappings = {("gov", "e"): mapping(columns(who="string", area="string", id="long"), rows)}
+    sql = f"EXISTS (SELECT 1 FROM gov.e WHERE who = current_user() AND {where})"
+    assert [row[0] for row in read(FIELDS, ROWS, row_filter(sql), mappings=mappings)] == ids
+    assert read(FIELDS, ROWS, row_filter(f"NOT {sql}"), mappings=mappings) == [r for r in ROWS if r[0] not in ids]
+
+
+def test_a_prefix_is_the_tables_name_only_if_it_can_be_nothing_else():
+    assert read(FIELDS, ROWS, row_filter("orders.region = 'US'")) == [(2, "US")]
+    assert "no column items.region" in resolved(TABLE, row_filter("items.region = 'US'")).fault
+    both = table_of([*FIELDS, field(3, "orders", struct(field(4, "region")))])
+    assert "could be that field or the column region" in resolved(both, row_filter("orders.region = 'US'")).fault
 
 
 def test_uuids_are_matched():
@@ -79,6 +124,8 @@ def unreadable(names):
         ("id IN (SELECT who FROM gov.e)", None, "do not go together"),
         ("id NOT IN (SELECT CAST(who AS INT) FROM gov.e)", None, "cannot be computed"),
         ("EXISTS (SELECT 1 FROM gov.e WHERE e.who = region)", None, "either table"),
+        ("EXISTS (SELECT 1 FROM gov.e WHERE who = region)", None, "either table"),
+        ("EXISTS (SELECT 1 FROM gov.e WHERE nobody = id)", None, "no column nobody"),
     ],
 )
 def test_a_subquery_that_cannot_be_reduced_is_a_fault_unless_it_is_shadow(sql, mappings, cause, caplog):

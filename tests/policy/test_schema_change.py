@@ -12,6 +12,8 @@ USES = [
     row_filter("TRUE OR email = 'x'"),
     mask("id", "length(email)"),
     row_filter("EXISTS (SELECT 1 FROM gov.e WHERE e.address = email)"),
+    row_filter("EXISTS (SELECT 1 FROM gov.e WHERE email = address)"),
+    row_filter("orders.email = 'x'"),
 ]
 
 

@@ -56,7 +56,8 @@ def as_field(field: Json) -> NestedField:
 class Columns:
     """A table's fields through time. Names match in any letter case."""
 
-    def __init__(self, schemas: Sequence[Json], current: Json) -> None:
+    def __init__(self, schemas: Sequence[Json], current: Json, table_name: Name = ()) -> None:
+        self._table_name = tuple(map(fold_case, table_name))
         self.current = {each.id: each for each in sightings(current)}
         self.history: dict[int, list[Sighting]] = defaultdict(list)
         self._named: dict[tuple[int, str], set[int]] = defaultdict(set)
@@ -67,8 +68,8 @@ class Columns:
             self._inside[each.parent].add(each.id)
 
     @classmethod
-    def of(cls, table: Table) -> "Columns":
-        return cls(table.schemas, table.schema)
+    def of(cls, table: Table, name: Name = ()) -> "Columns":
+        return cls(table.schemas, table.schema, name)
 
     def newest(self, field_id: int) -> Sighting:
         return self.history[field_id][-1]
@@ -106,6 +107,7 @@ class Columns:
 
     def input(self, path: Name, *, may_be_dropped: bool = False) -> Field:
         """The one field that an expression means by this name."""
+        path = self._without_table_name(path)
         found = self.targets(path)
         if len(found) > 1:
             raise PolicyError(f"more than one column has been called {format_name(path)}")
@@ -113,6 +115,14 @@ class Columns:
             raise MissingColumn(path)
         type_ = self.types(found[0])[0]
         return Field(found[0], type_ if type_.is_primitive else None)
+
+    def _without_table_name(self, path: Name) -> Name:
+        starts = (n for n in range(1, len(path)) if tuple(map(fold_case, path[:n])) == self._table_name[-n:])
+        readings = [path, *(path[n:] for n in starts)]
+        found = [each for each in readings if self.bearers(each)]
+        if len(found) > 1:
+            raise PolicyError(f"{format_name(path)} could be that field or the column {format_name(found[-1])}")
+        return found[0] if found else readings[-1]
 
     def with_descendants(self, field_ids: Iterable[int]) -> set[int]:
         found, waiting = set(), list(field_ids)

@@ -9,7 +9,7 @@ from iceveil.policy.casts import convert, is_untyped_null
 from iceveil.policy.functions import FUNCTIONS
 from iceveil.policy.functions.logic import comparable
 from iceveil.policy.functions.masks import keyed_hash
-from iceveil.policy.tree import Call, Fault, Literal, Member, Node, PolicyError
+from iceveil.policy.tree import UNPLACED, Call, Fault, Literal, Member, Node, PolicyError
 from iceveil.policy.typed import Typed, constant, make_struct
 
 Reader = Callable[[Node], Typed]
@@ -41,7 +41,7 @@ def apply(name: str, arguments: list[Typed], hash_key: str | None = None) -> Typ
 
 def public_name(name: str) -> str:
     """A function or operator as its author wrote it."""
-    return "-" if name == "NEGATE" else name.removeprefix("TRINO ")
+    return {"NEGATE": "-", UNPLACED: "="}.get(name) or name.removeprefix("TRINO ")
 
 
 def _member(node: Member, arguments: list[Typed]) -> Typed:

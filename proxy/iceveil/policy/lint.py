@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from functools import partial
 
 import polars as pl
 import pyarrow as pa
@@ -14,7 +15,7 @@ from iceveil.policy.columns import Columns, MissingColumn
 from iceveil.policy.context import CONTEXT_ARITY
 from iceveil.policy.folding import FoldedRestriction, check_expression, expression_of, fold
 from iceveil.policy.functions import FUNCTIONS, Known
-from iceveil.policy.mappings import select_keys
+from iceveil.policy.mappings import place_columns, select_keys
 from iceveil.policy.resolution import conflicts, select_effective
 from iceveil.policy.simplify import simplify
 from iceveil.policy.tree import (
@@ -39,7 +40,7 @@ _ANY_ROLE = "any other role"
 
 
 def lint(
-    restrictions: Iterable[Restriction], table: Table | None, mappings: Mapping[Name, Schema] | None
+    restrictions: Iterable[Restriction], table: Table | None, mappings: Mapping[Name, Schema] | None, name: Name = ()
 ) -> list[Finding]:
     """With no table, only what needs no schema is checked; with no mappings, subqueries are not."""
     findings: list[Finding] = []
@@ -54,7 +55,7 @@ def lint(
             sound.append(restriction)
             findings += _roles_to_shed(restriction)
     if table is not None:
-        columns = Columns.of(table)
+        columns = Columns.of(table, name)
         for restriction in sound:
             findings += _misfits(restriction, columns, mappings)
             findings += _layout_leaks(restriction, table, columns)
@@ -130,14 +131,16 @@ def _left_open(node: Node, mappings: Mapping[Name, Schema] | None) -> Node:
     if node.table not in mappings:
         raise _InMapping(f"there is no mapping table {name}")
     schema = mappings[node.table]
-    where, *keys = (rewrite(each, lambda part: _left_open(part, mappings)) for each in (node.where, *node.keys))
     empty = MappingTable("", schema, lambda names: _no_rows(schema, names))
+    left_open = partial(rewrite, change=partial(_left_open, mappings=mappings))
     try:
-        rows, types = select_keys(replace(node, where=where, keys=tuple(keys)), empty, _ANY_KEY)
+        node = place_columns(node, schema)
+        opened = replace(node, where=left_open(node.where), keys=tuple(map(left_open, node.keys)))
+        rows, types = select_keys(opened, empty, _ANY_KEY)
     except PolicyError as error:
         hint = _hint(error, Columns([], schema.model_dump(mode="json")))
         raise _InMapping(f"in the mapping table {name}, {error}", hint) from None
-    return Member(node.args, types, "", rows) if node.keys else TRUE
+    return Member(tuple(map(left_open, node.args)), types, "", rows) if node.keys else TRUE
 
 
 def _no_rows(schema: Schema, names: Sequence[str]) -> pa.Table:

@@ -3,14 +3,32 @@
 import hashlib
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 
 import polars as pl
+from pyiceberg.schema import Schema
 from pyiceberg.types import IcebergType
 
-from iceveil.api import Name, format_name
+from iceveil.api import Name, fold_case, format_name
 from iceveil.policy.columns import Columns
 from iceveil.policy.frames import Frame, fields_read
-from iceveil.policy.tree import FALSE, TRUE, Column, Exists, Fault, Member, Node, PolicyError, first_fault, rewrite
+from iceveil.policy.tree import (
+    FALSE,
+    TRUE,
+    UNPLACED,
+    Call,
+    Column,
+    Exists,
+    Fault,
+    Member,
+    Node,
+    PolicyError,
+    call,
+    first_fault,
+    first_names,
+    operands,
+    rewrite,
+)
 from iceveil.policy.typed import Typed, polars_errors, type_name
 from iceveil.policy.values import MappingTable
 
@@ -26,6 +44,7 @@ def reduce_subquery(node: Node, mappings: Mapping[Name, MappingTable], hash_key:
     if node.table not in mappings:
         return Fault(f"the mapping table {format_name(node.table)} is missing or cannot be read")
     try:
+        node = place_columns(node, mappings[node.table].schema)
         with polars_errors():
             rows, types = select_keys(node, mappings[node.table], hash_key)
     except PolicyError as error:
@@ -36,6 +55,23 @@ def reduce_subquery(node: Node, mappings: Mapping[Name, MappingTable], hash_key:
     return Member(node.args, types, hashlib.sha256(values.encode()).hexdigest(), rows)
 
 
+def place_columns(node: Exists, schema: Schema) -> Exists:
+    """Settle each `UNPLACED` equality: as in SQL, a name that the mapping table lacks is the governed table's."""
+    own = {fold_case(field.name) for field in schema.fields}
+    terms, keys, args = [], list(node.keys), list(node.args)
+    for term in operands(node.where, "AND"):
+        if not (isinstance(term, Call) and term.name == UNPLACED):
+            terms.append(term)
+            continue
+        inner, outer = sorted(term.args, key=lambda side: own.isdisjoint(first_names(side)))
+        # SQL would compare two of the mapping table's own columns, which is seldom what was meant.
+        if shared := sorted(own & first_names(outer)):
+            raise PolicyError(f"{shared[0]} could be a column of either table; write each with its table's name")
+        keys.append(inner)
+        args.append(outer)
+    return replace(node, where=call("AND", TRUE, *terms), keys=tuple(keys), args=tuple(args))
+
+
 def select_keys(
     node: Exists, table: MappingTable, hash_key: str | None
 ) -> tuple[pl.DataFrame, tuple[IcebergType, ...]]:
@@ -43,7 +79,7 @@ def select_keys(
     schema = table.schema.model_dump(mode="json")
     columns = Columns([], schema)
     if shared := next((name for name in node.bare_names if columns.bearers((name,))), None):
-        raise PolicyError(f"{shared} could be a column of either table; use IN (SELECT ...) to compare it")
+        raise PolicyError(f"{shared} could be a column of either table; write each with its table's name")
     where, *keys = (
         rewrite(each, lambda part: columns.input(part.path) if isinstance(part, Column) else part)
         for each in (node.where, *node.keys)

@@ -45,11 +45,11 @@ class _Outcome:
 
 
 def resolve(
-    folded: Folded, table: Table | None, mappings: Mapping[Name, MappingTable], hash_key: str | None
+    folded: Folded, table: Table | None, mappings: Mapping[Name, MappingTable], hash_key: str | None, name: Name = ()
 ) -> Resolution:
-    """With no table, everything that did not fold away counts as applied."""
+    """With no table, everything that did not fold away counts as applied. `name` is the table's."""
     reduced = [_reduce(each, mappings, hash_key) for each in folded.restrictions]
-    columns = Columns.of(table) if table is not None and reduced else None
+    columns = Columns.of(table, name) if table is not None and reduced else None
     if columns is None:
         bindings = [Binding(each, node=None if each.is_exempt else each.node) for each in reduced]
     else:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from iceveil.api import Json, Name, PolicyKind, Refusal, Restriction, Table, fold_case, format_name
 from iceveil.policy.columns import Columns
 from iceveil.policy.folding import expression_of
-from iceveil.policy.tree import Column, walk
+from iceveil.policy.tree import UNPLACED, Call, Column, walk
 
 
 def check_schema_change(
@@ -17,7 +17,7 @@ def check_schema_change(
         return
     old, new = Columns.of(before), Columns(schemas_after, current_after)
     for restriction in enforced:
-        uses = [(path, {path}) for path in _columns_read(restriction)]
+        uses = [(path, {path}) for path in _columns_read(restriction, old)]
         if restriction.column:
             uses.append(
                 (restriction.column, {each.column for each in enforced if _alike(each, restriction) and each.column})
@@ -30,8 +30,12 @@ def check_schema_change(
                     )
 
 
-def _columns_read(restriction: Restriction) -> set[Name]:
-    return {part.path for part in walk(expression_of(restriction)) if isinstance(part, Column)}
+def _columns_read(restriction: Restriction, columns: Columns) -> set[Name]:
+    """With both sides of an `UNPLACED` equality, and without a prefix that can only be a table's name."""
+    node = expression_of(restriction)
+    unplaced = [part for part in walk(node, subqueries=True) if isinstance(part, Call) and part.name == UNPLACED]
+    paths = {part.path for each in (node, *unplaced) for part in walk(each) if isinstance(part, Column)}
+    return {next((path[n:] for n in range(len(path)) if columns.bearers(path[n:])), path) for path in paths}
 
 
 def _alike(a: Restriction, b: Restriction) -> bool:

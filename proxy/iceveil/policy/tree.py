@@ -20,9 +20,11 @@ from pyiceberg.types import (
     UnknownType,
 )
 
-from iceveil.api import Name
+from iceveil.api import Name, fold_case
 
 MAX_DIGITS = 38
+UNPLACED = "UNPLACED ="
+"""In a subquery, an equality of which only the mapping table's schema can tell which side is its own."""
 
 
 class PolicyError(Exception):
@@ -151,6 +153,11 @@ def rewrite(node: Node, change: Callable[[Node], Node]) -> Node:
     if isinstance(node, Call | Exists | Member):
         node = replace(node, args=tuple(rewrite(arg, change) for arg in node.args))
     return change(node)
+
+
+def first_names(node: Node) -> set[str]:
+    """The first part of each column's name, in lower case."""
+    return {fold_case(part.path[0]) for part in walk(node) if isinstance(part, Column)}
 
 
 def reads_data(node: Node) -> bool:

@@ -1,5 +1,6 @@
 """Resolves a function's name, and checks its arguments as far as they can be without a table."""
 
+import re
 from collections.abc import Callable
 from difflib import get_close_matches
 
@@ -11,7 +12,7 @@ from iceveil.policy.compiler import public_name
 from iceveil.policy.context import CONTEXT_ARITY, TAG_FUNCTIONS
 from iceveil.policy.functions import FUNCTIONS, Known
 from iceveil.policy.functions.signature import string
-from iceveil.policy.tree import NULL, Call, Literal, Node, PolicyError, call, is_null, reads_data
+from iceveil.policy.tree import NULL, Call, Literal, Node, PolicyError, call, is_null, literal, reads_data
 from iceveil.policy.typed import constant
 
 _ALIASES = {
@@ -25,8 +26,10 @@ _ALIASES = {
     "endswith": "ends_with",
     "mod": "%",
     "iff": "if",
+    "dateadd": "date_add",
 }
 _CLOCKS = ("now", "current_timestamp", "current_time", "localtimestamp", "getdate")
+_DOUBLED_BACKSLASH = re.compile(r"(?<!\\)\\\\[^\\\]/]")
 
 
 def _get_tag(name: Node, subject: Node, domain: Node) -> Node:
@@ -51,13 +54,23 @@ def function_call(written: str, args: tuple[Node, ...], *, trino: bool) -> Node:
         if len(args) != count:
             raise _wrong_count(written, args)
         return expand(*args)
+    if name == "sha2" and args[1:] in ((), (literal(256),)):
+        name, args = "sha256", args[:1]
     if name in _CLOCKS:
         raise ExpressionError(f"{name} is not supported, as every moment would need its own copy; use current_date()")
     if name not in FUNCTIONS and name not in CONTEXT_ARITY:
         known = [each for each in (*FUNCTIONS, *CONTEXT_ARITY, *_SHORTHANDS) if each.islower()]
-        hint = "".join(f"; did you mean {each}?" for each in get_close_matches(name, known, n=1))
+        hint = "".join(f"; did you mean {each}?" for each in get_close_matches(name, known, n=1, cutoff=0.7))
         raise ExpressionError(f"unknown function {written}{hint}")
+    if name.startswith("regexp_") and not trino:
+        _check_backslashes(name, args[1:])
     return checked_call(name, args, trino=trino)
+
+
+def _check_backslashes(name: str, args: tuple[Node, ...]) -> None:
+    """Snowflake and Spark double them. Read as it stands, such a pattern would match nothing, and so mask nothing."""
+    if args and isinstance(args[0], Literal) and _DOUBLED_BACKSLASH.search(str(args[0].value)):
+        raise ExpressionError(rf"in {name}, write one backslash, as in '\d'; to match a backslash, write '[\\]'")
 
 
 def checked_call(name: str, args: tuple[Node, ...], *, trino: bool = False) -> Call:

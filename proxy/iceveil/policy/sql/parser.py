@@ -17,6 +17,7 @@ from iceveil.policy.sql.grammar import allow_only, dotted_name, read_sql, read_t
 from iceveil.policy.tree import FALSE, NULL, Column, Literal, Node, PolicyError, Value, call, literal
 
 _MOST_LEVELS = 60
+_TAKE_A_UNIT = ("date_add", "dateadd", "date_trunc")
 _OPERATORS: dict[type[exp.Expr], str] = {
     exp.EQ: "=",
     exp.LT: "<",
@@ -185,6 +186,8 @@ class _Converter:
             and args[0].name.lower() == "current_groups"
         ):
             return call("is_role_in_session", self.convert(args[1]))
+        if node.name.lower() in _TAKE_A_UNIT and args and isinstance(args[0], exp.Column) and not args[0].table:
+            args = [exp.Literal.string(args[0].name), *args[1:]]
         return self.named(node.name, tuple(map(self.convert, args)))
 
 

@@ -9,10 +9,10 @@ from pyiceberg import types as t
 from iceveil.api import Name
 from iceveil.policy.compiler import public_name
 from iceveil.policy.moments import in_calendar
-from iceveil.policy.tree import TRUE, Call, Column, Exists, Fault, Field, Literal, Member, Node, Value
+from iceveil.policy.tree import TRUE, UNPLACED, Call, Column, Exists, Fault, Field, Literal, Member, Node, Value
 from iceveil.policy.typed import MOMENTS
 
-_INFIX = {"AND", "OR", "=", "<", "<=", ">", ">=", "+", "-", "*", "/", "TRINO /", "%"}
+_INFIX = {"AND", "OR", "=", UNPLACED, "<", "<=", ">", ">=", "+", "-", "*", "/", "TRINO /", "%"}
 _LOOSE = {*_INFIX, "NOT", "NEGATE", "IN", "IS NULL", "LIKE", "ILIKE"}
 _TYPE_NAMES = {"long": "BIGINT", "string": "VARCHAR", "float": "REAL"}
 _MOST_ROWS = 20

@@ -8,7 +8,21 @@ from sqlglot import exp
 from iceveil.api import ExpressionError, Name, fold_case
 from iceveil.policy.sql.grammar import allow_only, dotted_name, unsupported
 from iceveil.policy.sql.render import render
-from iceveil.policy.tree import NULL, TRUE, Call, Column, Exists, Node, Value, call, operands, rewrite, walk
+from iceveil.policy.tree import (
+    NULL,
+    TRUE,
+    UNPLACED,
+    Call,
+    Column,
+    Exists,
+    Node,
+    Value,
+    call,
+    first_names,
+    operands,
+    rewrite,
+    walk,
+)
 
 Convert = Callable[[exp.Expr], Node]
 _FORM = "a subquery has the form SELECT [DISTINCT] value FROM namespace.table [alias] [WHERE condition]"
@@ -18,24 +32,33 @@ _MOST_ALTERNATIVES = 16
 @dataclass(frozen=True)
 class _Query:
     table: Name
-    alias: str
+    prefixes: tuple[Name, ...]
     selected: tuple[Node, ...]
     terms: tuple[Node, ...]
 
-    def is_inner(self, column: Node) -> bool:
-        return isinstance(column, Column) and len(column.path) > 1 and fold_case(column.path[0]) == self.alias
+    def without_prefix(self, node: Node) -> Node:
+        """A column without the mapping table's alias or name; any other node as it is."""
+        for prefix in self.prefixes:
+            if isinstance(node, Column) and tuple(map(fold_case, node.path[:-1][: len(prefix)])) == prefix:
+                return Column(node.path[len(prefix) :])
+        return node
 
     def inner(self, node: Node) -> Node:
         """The node over the mapping table's own column names."""
         if any(isinstance(part, Value) for part in walk(node)):
             raise ExpressionError("in a subquery, val can only be compared with a column, as in m.id = val")
-        return rewrite(
-            node, lambda part: Column(part.path[1:]) if isinstance(part, Column) and self.is_inner(part) else part
-        )
+        return rewrite(node, self.without_prefix)
 
     def sides(self, node: Node) -> set[bool]:
         """For each column that the node reads, whether it has the mapping table's alias."""
-        return {self.is_inner(part) for part in walk(node) if isinstance(part, Column | Value)}
+        return {self.without_prefix(part) != part for part in walk(node) if isinstance(part, Column | Value)}
+
+    def is_unplaced(self, node: Node) -> bool:
+        """Whether the node is an equality of columns, none of which has the alias."""
+        return isinstance(node, Call) and node.name == "=" and all(self.sides(arg) == {False} for arg in node.args)
+
+    def may_read_both(self, node: Node) -> bool:
+        return len(self.sides(node)) == 2 or any(map(self.is_unplaced, walk(node)))
 
 
 def exists(select: exp.Expr, convert: Convert) -> Node:
@@ -71,7 +94,8 @@ def _read(select: exp.Expr, convert: Convert) -> _Query:
     where = convert(select.args["where"].this) if select.args.get("where") else TRUE
     if any(isinstance(part, Exists) for node in (where, *selected) for part in walk(node)):
         raise ExpressionError("a subquery inside a subquery is not supported")
-    return _Query(table, fold_case(source.this.alias or table[-1]), selected, operands(where, "AND"))
+    name = tuple(map(fold_case, (source.this.alias,) if source.this.alias else table))
+    return _Query(table, tuple(name[start:] for start in range(len(name))), selected, operands(where, "AND"))
 
 
 def _look_up(
@@ -80,17 +104,13 @@ def _look_up(
     look_ups = []
     for alternative in _alternatives(query, terms):
         split = [(term, _correlation(query, term)) for term in alternative]
-        own = [query.inner(term) for term, pair in split if pair is None]
+        own = [_own_term(query, term) for term, pair in split if pair is None]
         correlated = [pair for _, pair in split if pair is not None]
         # Nobody means m.region = region as a comparison of a column with itself.
-        bare_names = sorted(name for key, arg in correlated for name in _names(arg) - _names(key))
+        bare_names = sorted(name for key, arg in correlated for name in first_names(arg) - first_names(key))
         keys, args = (tuple(pair[side] for pair in (*pairs, *correlated)) for side in (0, 1))
         look_ups.append(Exists(query.table, call("AND", TRUE, *where, *own), keys, args, tuple(bare_names)))
     return call("OR", *look_ups)
-
-
-def _names(node: Node) -> set[str]:
-    return {fold_case(part.path[0]) for part in walk(node) if isinstance(part, Column)}
 
 
 def _alternatives(query: _Query, terms: tuple[Node, ...]) -> list[tuple[Node, ...]]:
@@ -98,7 +118,7 @@ def _alternatives(query: _Query, terms: tuple[Node, ...]) -> list[tuple[Node, ..
     found: list[tuple[Node, ...]] = [()]
     for term in terms:
         options: list[tuple[Node, ...]] = [(term,)]
-        if isinstance(term, Call) and term.name == "OR" and len(query.sides(term)) == 2:
+        if isinstance(term, Call) and term.name == "OR" and query.may_read_both(term):
             options = [each for option in term.args for each in _alternatives(query, operands(option, "AND"))]
         found = [(*start, *option) for start in found for option in options]
         if len(found) > _MOST_ALTERNATIVES:
@@ -107,18 +127,26 @@ def _alternatives(query: _Query, terms: tuple[Node, ...]) -> list[tuple[Node, ..
 
 
 def _correlation(query: _Query, term: Node) -> tuple[Node, Node] | None:
-    """The mapping table's side and the governed row's side of an equality; None for a term on the former alone."""
-    sides = [query.sides(arg) for arg in term.args] if isinstance(term, Call) and term.name == "=" else []
-    if isinstance(term, Call) and sides in ([{True}, {False}], [{False}, {True}]):
-        inner, outer = term.args if sides[0] == {True} else term.args[::-1]
-        return query.inner(inner), outer
-    unclear = any(
-        isinstance(part, Call) and part.name == "=" and all(query.sides(arg) == {False} for arg in part.args)
-        for part in walk(term)
-    )
-    if unclear or len(query.sides(term)) == 2:
+    """The mapping table's side and the governed row's side of an equality, where its spelling tells them apart."""
+    if isinstance(term, Call) and term.name == "=":
+        for inner, outer in (term.args, term.args[::-1]):
+            is_val = query.sides(inner) == {False} and first_names(inner) and not first_names(outer)
+            if query.sides(outer) == {False} and (query.sides(inner) == {True} or is_val):
+                return query.inner(inner), outer
+    return None
+
+
+def _own_term(query: _Query, term: Node) -> Node:
+    """A term of the subquery's own condition."""
+    if (
+        isinstance(term, Call)
+        and query.is_unplaced(term)
+        and first_names(term.args[0]).isdisjoint(first_names(term.args[1]))
+    ):
+        return query.inner(Call(UNPLACED, term.args))
+    if query.may_read_both(term):
         raise ExpressionError(
             f"{render(term)} is not supported in a subquery; write each of the mapping table's columns with its alias, "
             "and compare them with the governed table's by = alone, as in m.region = region"
         )
-    return None
+    return query.inner(term)
