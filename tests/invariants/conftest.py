@@ -20,14 +20,15 @@ def _default_lake(tmp_path_factory):
             "row_filters": {"own_rows": {"expression": "owner = current_user()", "attach": [{"table": "owned.*"}]}},
         },
     )
-    with story_lake(tmp_path_factory, policies) as proxy:
+    # One module's failed logins must not throttle another's.
+    with story_lake(tmp_path_factory, policies, {"limits": {"failed_logins": 10**9}}) as proxy:
         proxy.catalog.sql.create_namespace("lake")
         yield proxy
 
 
 @pytest.fixture
 def default_lake(_default_lake):
-    """A proxy with the default settings, which several modules share. Its catalog's hook is an empty `shelf`."""
+    """A proxy with the default limits on requests, shared by modules. Its catalog's hook is an empty `shelf`."""
     _default_lake.shelf = _default_lake.catalog.hook = Shelf()
     _default_lake.catalog.calls.clear()
     return _default_lake

@@ -5,7 +5,7 @@ import resource
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from http.client import HTTPConnection
 
 import pytest
@@ -230,6 +230,25 @@ def test_a_full_disk_under_the_audit_log_refuses_everything_and_leaves_the_trail
     (record,) = lake.audit()[len(before) :]
     assert record["additional_properties"]["irc_event_type"] == "ReadManifestList"
     assert lake.metric("iceveil_audit_failures_total") >= 4
+
+
+@needs_prlimit
+def test_a_commit_whose_result_cannot_be_audited_is_reported_as_unknown(lake):
+    with ExitStack() as stack:
+
+        async def filling_the_disk(seen, forward):
+            if seen.method == "POST":
+                stack.enter_context(files_limited_to(lake, 1))
+            return await forward()
+
+        lake.catalog.hook = filling_the_disk
+        response = lake.http("fay", FULL).commit("lake.people", TOUCH)
+    assert "may have been applied" in message(response, 502)
+    assert (response.json()["error"]["type"], "Retry-After" in response.headers) == (
+        "CommitStateUnknownException",
+        False,
+    )
+    assert (len(lake.catalog.writes()), lake.audit()[-1]["phase"]) == (1, "intent")
 
 
 def test_a_kill_under_load_and_in_a_build_loses_no_record_and_leaves_no_part(lake, rae, name, background):

@@ -311,13 +311,14 @@ def both_views(proxy, folder, seed, *, same_places):
     tables = [twin(folder, seed, side, same_places=same_places) for side in "ab"]
     assert tables[0].raw_rows != tables[1].raw_rows
     http, filters = proxy.http("rae", RESTRICTED), guesses(seed, tables)
-    return [observed(http, shelve(proxy, table), filters, to_the_byte=same_places) for table in tables]
+    to_the_byte = same_places or not proxy.settings["builds"]["copy_chunks"]
+    return [observed(http, shelve(proxy, table), filters, to_the_byte=to_the_byte) for table in tables]
 
 
 @pytest.mark.hypothesis
 @pytest.mark.parametrize("seed", range(max(2, settings().max_examples // 50)))
 def test_tables_that_differ_only_in_what_is_withheld_look_the_same(proxy, tmp_path, seed):
-    """Where the filtered rows lie may show in how the visible ones are grouped, and in nothing else."""
+    """With copied chunks, where the filtered rows lie may show in a file's layout, and in nothing else."""
     first, second = both_views(proxy, tmp_path, seed, same_places=seed % 2 == 0)
     assert first == second
 

@@ -19,11 +19,17 @@ from tests.invariants.crawl import reachable
 from tests.invariants.mutations import mutated_json, mutated_text
 from tests.invariants.shelf import requests_about
 from tests.support.catalog import SECRET, error
-from tests.support.deployment import sign_jwt
+from tests.support.deployment import message, sign_jwt
 from tests.support.story import FULL, RESTRICTED
 from tests.support.tables import LocalTable, schema_of
 
 REQUESTS = requests_about("lake.t")
+BODIES = [(path, body) for path, body in REQUESTS.values() if body]
+NEW_PATH, STAGED = requests_about("lake.new")[Operation.UpdateTable]
+CREATIONS = [
+    requests_about("lake.new")[Operation.CreateTable],
+    (NEW_PATH, STAGED | {"requirements": [{"type": "assert-create"}]}),
+]
 TOKENS = {role: sign_jwt("fuzz", role, lifetime=86_400) for role in (FULL, RESTRICTED)}
 QUERY = "?pageSize=1&pageToken=&parent=lake&planId=&purgeRequested=true"
 EXCHANGE = {"grant_type": "urn:ietf:params:oauth:grant-type:token-exchange", "subject_token_type": "jwt"}
@@ -73,10 +79,16 @@ def bearer(role):
     return {"Authorization": f"Bearer {TOKENS[role]}"}
 
 
-@given(operation=st.sampled_from([each for each, (_, body) in REQUESTS.items() if body]), role=roles, data=st.data())
-def test_a_spoiled_body(lake, operation, role, data):
-    path, body = REQUESTS[operation]
+@given(sound=st.sampled_from(BODIES) | st.sampled_from(CREATIONS), role=roles, data=st.data())
+def test_a_spoiled_body(lake, sound, role, data):
+    path, body = sound
     send(lake, "POST", path, bearer(role), json.dumps(data.draw(mutated_json(body))).encode())
+
+
+@pytest.mark.parametrize(("path", "body"), CREATIONS, ids=["create", "staged"])
+def test_an_integer_past_64_bits_is_a_bad_request(lake, path, body):
+    spoiled = json.dumps(body).replace('"id": 1,', f'"id": {2**64},')
+    message(lake.http("fay", FULL).post(path, data=spoiled), 400)
 
 
 @given(operation=st.sampled_from(list(Operation)), role=roles, data=st.data())
