@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 from iceveil.api import BadRequest, Json, Name, fold_case, parse_name
-from iceveil_plugins.markings.stamps import INPUTS, MARKINGS, split_markings
+from iceveil_plugins.markings.stamps import INPUTS, MARKINGS, ORIGINS, split_markings
 
 _LIST_ITEM = re.compile(r'(?:"[^"]*"?|[^,"])+')
 _SPEC_KEY = re.compile(r"[a-z0-9-]+")
 _MAX_INPUTS = 256
+_NEAR_MISSES = (MARKINGS.removesuffix("s"), INPUTS.removesuffix("s"))
 
 
 def updates_of(body: Json) -> list[tuple[str, Json]]:
@@ -25,6 +26,10 @@ def snapshot_of(update: Json) -> Json:
     snapshot = _spec_object(update.get("snapshot"), "A snapshot")
     if type(snapshot.get("snapshot-id")) is not int or not isinstance(snapshot.get("summary") or {}, dict):
         raise BadRequest("A snapshot needs a whole number as its `snapshot-id`, and an object as its `summary`")
+    for key in map(fold_case, snapshot.get("summary") or ()):
+        # A slip here would leave the data unmarked, with nothing to show for it.
+        if key.startswith(_NEAR_MISSES) and key not in (MARKINGS, INPUTS, ORIGINS):
+            raise BadRequest(f"Unknown snapshot property {key}; a writer can set {MARKINGS} and {INPUTS}")
     return snapshot
 
 

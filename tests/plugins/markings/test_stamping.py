@@ -77,6 +77,8 @@ async def test_a_relative_that_is_gone_makes_the_writer_try_again(lake, fields):
     ("summary", "words"),
     [
         ({"iceveil.markings": "pii"}, "Unknown marking pii .*did you mean PII"),
+        ({"iceveil.marking": "PII"}, "Unknown snapshot property iceveil.marking;"),
+        ({"iceveil.input": "raw.customers"}, "Unknown snapshot property iceveil.input;"),
         ({"iceveil.markings": ["PII"]}, "comma-separated text"),
         ({"iceveil.inputs": 'raw.orders, raw."a,b"'}, 'no table raw."a,b"'),
         ({"iceveil.inputs": "orders"}, "needs its namespace"),
