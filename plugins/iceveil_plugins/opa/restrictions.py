@@ -7,6 +7,7 @@ from typing import Any
 from iceveil.api import Json, PolicyKind, Principal, Refusal, Restriction
 from iceveil_plugins.opa.client import OpaClient, nonsense, rule_name
 from iceveil_plugins.opa.columns import Column
+from iceveil_plugins.opa.sql import without_catalog
 
 _DEPENDS_ON_IDENTITY = re.compile(r"\b(select|table|current_user|current_groups|current_role)\b", re.IGNORECASE)
 
@@ -15,7 +16,7 @@ async def ask_row_filters(client: OpaClient, url: str, principal: Principal, nam
     """Every filter that OPA returns for the table."""
     action = {"operation": "GetRowFilters", "resource": {"table": names}}
     (result,) = await client.restrictions(url, principal, [action])
-    return [_restriction(url, principal, answer, None) for answer in _as_list(url, result)]
+    return [_restriction(url, principal, names, answer, None) for answer in _as_list(url, result)]
 
 
 async def ask_masks(
@@ -24,7 +25,7 @@ async def ask_masks(
     """One call for each column."""
     actions = [{"operation": "GetColumnMask", "resource": _resource(names, column)} for column in columns]
     answers = zip(await client.restrictions(url, principal, actions), columns, strict=True)
-    return [_restriction(url, principal, answer, column) for answer, column in answers if answer is not None]
+    return [_restriction(url, principal, names, answer, column) for answer, column in answers if answer is not None]
 
 
 async def ask_masks_at_once(
@@ -38,7 +39,7 @@ async def ask_masks_at_once(
         index = answer.get("index") if isinstance(answer, dict) else None
         if type(index) is not int or not 0 <= index < len(columns) or index in masks:
             raise nonsense(url, 'at most one {"index", "viewExpression"} for each column that it was asked about')
-        masks[index] = _restriction(url, principal, answer.get("viewExpression"), columns[index])
+        masks[index] = _restriction(url, principal, names, answer.get("viewExpression"), columns[index])
     return [masks[index] for index in sorted(masks)]
 
 
@@ -52,7 +53,7 @@ def _as_list(url: str, result: Any) -> list[Any]:
     return result or []
 
 
-def _restriction(url: str, principal: Principal, answer: Any, column: Column | None) -> Restriction:
+def _restriction(url: str, principal: Principal, names: Json, answer: Any, column: Column | None) -> Restriction:
     expression = answer.get("expression") if isinstance(answer, dict) else None
     if not isinstance(expression, str):
         raise nonsense(url, 'SQL as {"expression": "..."}')
@@ -61,7 +62,7 @@ def _restriction(url: str, principal: Principal, answer: Any, column: Column | N
     return Restriction(
         kind=PolicyKind.MASKING_POLICY if column else PolicyKind.ROW_ACCESS_POLICY,
         name=rule_name(url),
-        expression=expression,
+        expression=without_catalog(expression, names["catalogName"]),
         dialect="trino",
         column=(column.name,) if column else None,
     )

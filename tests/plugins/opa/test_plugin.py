@@ -252,3 +252,9 @@ async def test_options_must_name_a_rule(options):
     with pytest.raises(ConfigError, match="uri"):
         async with started(OpaPolicy, options):
             pass
+
+
+async def test_a_filter_may_name_its_mapping_table_with_the_catalog(start):
+    filters = [{"expression": "id IN (SELECT id FROM lake.gov.e)"}]
+    plugin = await start(options={"catalog_name": "lake"}, row_filters_uri=filters)
+    assert [r.expression for r in (await decide(plugin)).restrictions] == ["id IN (SELECT id FROM gov.e)"]
