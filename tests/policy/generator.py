@@ -75,6 +75,8 @@ FORMS = {
         "{I} IN (SELECT g.num FROM gov.grants g WHERE g.word = s)",
         "{S} NOT IN (SELECT g.word FROM gov.grants g WHERE g.num = i AND g.who IS NOT NULL)",
         "EXISTS (SELECT 1 FROM gov.grants g WHERE g.word = {S} AND {I} = g.num)",
+        "EXISTS (SELECT 1 FROM gov.grants WHERE who <> 'bo' AND (s = word OR num = i))",
+        "{I} NOT IN (SELECT num FROM gov.grants WHERE word = u)",
         "NOT EXISTS (SELECT * FROM gov.grants g WHERE g.num > 0 AND (g.word = u OR g.num = n))",
     ],
     "I": [

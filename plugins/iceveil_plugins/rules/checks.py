@@ -3,6 +3,7 @@
 They read the plain data and pass over what has the wrong shape, so that one run reports these and the model's problems.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from functools import cache
 from graphlib import CycleError, TopologicalSorter
@@ -30,11 +31,16 @@ def find_sql_problems(data: Any, file: str, check: Callable[[str], None]) -> lis
         return None
 
     return [
-        Problem(file, f"{section}.{name}.expression", message)
+        Problem(file, f"{section}.{name}.expression", message, _quoting_hint(sql))
         for section in ("masks", "row_filters")
         for name, policy in _mapping(data, section).items()
         if (sql := _text(policy, "expression")) and (message := fault(sql))
     ]
+
+
+def _quoting_hint(sql: str) -> str | None:
+    """In `expression: '***'`, the quotes are YAML's and never reach the SQL."""
+    return f"""for the text itself, write "'{sql}'\"""" if re.fullmatch(r"[^\s'\"\\()]+", sql) else None
 
 
 def _role_cycles(data: Any, file: str) -> Iterator[Problem]:

@@ -70,3 +70,8 @@ async def test_a_broken_file_decides_nothing_even_if_never_started(tmp_path):
     file.write_text("{grants: [{roles: ['*'], tables: ['**'], privileges: [read]}], hidden_columns: {h: {attach: []}}}")
     with pytest.raises(ConfigError):
         await RulesPolicy(RulesOptions(file=file)).decide(make_request(make_principal("ana"), "a.b"))
+
+
+async def test_a_constant_whose_quotes_yaml_took_gets_a_hint(load):
+    found = await problems(load, "masks: {m: {expression: '***', attach: [{table: a.b, column: c}]}}")
+    assert """write "'***'\"""" in found["masks.m.expression"]
