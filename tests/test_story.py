@@ -2,6 +2,7 @@
 
 import polars as pl
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import requests
 from pyiceberg.exceptions import ForbiddenError
@@ -61,6 +62,14 @@ def test_an_exempt_caller_appends_overwrites_and_deletes(proxy, catalog):
     client.load_table("demo.user_copy").delete("id = 2")
     assert column(catalog.sql, "demo.user_copy", "id") == [1, 3]
     assert column(proxy.client("rae", RESTRICTED), "demo.user_copy", "email") == [MASKED, MASKED]
+
+
+def test_a_writer_imports_files_without_manage(proxy, catalog):
+    table = catalog.sql.create_table("demo.imported", NEW_USER.schema)
+    path = f"{table.location()}/imported.parquet"
+    pq.write_table(NEW_USER, path)
+    proxy.client("fay", FULL).load_table("demo.imported").add_files([path])
+    assert column(catalog.sql, "demo.imported", "id") == [4]
 
 
 def test_a_restricted_caller_gets_no_upstream_credential_and_is_told_to_plan_remotely(proxy, catalog):

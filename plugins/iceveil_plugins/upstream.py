@@ -9,7 +9,18 @@ from typing import Self
 from aiohttp import ClientError, ClientTimeout
 from pydantic import Field, model_validator
 
-from iceveil.api import Context, Credential, Json, Options, Principal, Text, Unauthenticated, Unavailable, Url
+from iceveil.api import (
+    ROLE_SCOPE,
+    Context,
+    Credential,
+    Json,
+    Options,
+    Principal,
+    Text,
+    Unauthenticated,
+    Unavailable,
+    Url,
+)
 from iceveil_plugins.marks import OWN_PREFIX, TOKEN_PREFIX, names_workload_provider
 from iceveil_plugins.oidc.claims import ClaimMapping, ClaimPaths
 from iceveil_plugins.oidc.verify import read_token
@@ -19,7 +30,6 @@ log = logging.getLogger(__name__)
 
 _TIMEOUT = ClientTimeout(total=8)
 _UNSTATED_LIFETIME = 3600
-_ROLE_SCOPE = "session:role:"
 _BEARER = re.compile(r"[!-~]+")
 _ERROR_CODE = re.compile(r"(in|un)[a-z_]{1,30}")
 
@@ -79,7 +89,7 @@ class UpstreamIdentity:
     async def _log_in(self, client_id: str, credential: Credential) -> Principal:
         # `catalog` is what clients send when they are given no scope.
         asked = credential.scope or "catalog"
-        is_for_catalog = asked != "catalog" and not asked.startswith(_ROLE_SCOPE)
+        is_for_catalog = asked != "catalog" and not asked.startswith(ROLE_SCOPE)
         form = {
             "grant_type": "client_credentials",
             "client_id": client_id,

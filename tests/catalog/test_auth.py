@@ -140,6 +140,12 @@ class TestForwarding:
         message(rae.get(table_path("demo.user_info")), status)
         message(rae.post(table_path("demo.user_info", "plan")), status)
 
+    def test_an_exempt_caller_whom_the_catalog_allows_only_metadata_gets_no_plan(self, lake):
+        fay = lake.http("fay", FULL)
+        lake.standing[fay.token] = "metadata"
+        assert fay.load("demo.regions")["config"] == {}
+        assert "no storage credentials" in message(fay.post(table_path("demo.regions", "plan")), 403)
+
     def test_a_login_that_the_catalog_knows_nothing_of_cannot_borrow_the_proxys_identity(self, lake):
         token = lake.run("token", "create", "--user", "pat", "--role", FULL).stdout.strip()
         with pytest.raises(ForbiddenError, match="no token that it accepts"):

@@ -76,7 +76,7 @@ def test_public_url_must_lead_here_with_signatures_whole(configure, balanced, mo
 
 def test_an_open_catalog_a_missing_table_and_a_stranger_at_public_url_are_found(configure, seeded):
     policies = story_policies(row_filters={"public_only": {"attach": [{"table": "demo.regoins"}]}})
-    found = examine(configure(policies, {"public_url": seeded.uri}))
+    found = examine(configure(policies, {"public_url": f"{seeded.uri}/elsewhere"}))
     assert found["anonymous access"].startswith("warning: the catalog answers without credentials")
     assert found["policies"] == "error: public_only: there is no table demo.regoins"
     assert found["public_url"].endswith("answers with 404, and not as iceveil")

@@ -57,6 +57,9 @@ async def test_every_problem_in_every_file_is_reported_at_once_and_no_secret_is_
     ("changes", "key"),
     [
         ({"listen": "0.0.0.0:8181"}, "public_url"),
+        ({"listen": "127.0.0.1:8182"}, "listen"),
+        ({"upstream": {"uri": "http://catalog/v1/"}}, "upstream.uri"),
+        ({"upstream": {"uri": "http://catalog", "auth": {"type": "oauth"}}}, "upstream.auth.type"),
         ({"listen": "8181"}, "listen"),
         ({"admin_listen": "127.0.0.1:8181"}, "admin_listen"),
         ({"hash_key": SECRET}, "hash_key"),

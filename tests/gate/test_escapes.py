@@ -164,6 +164,15 @@ def test_each_way_of_choosing_a_location_needs_locate(lake, full):
     ok(lake.http("lou", FULL, "LOCATOR").post("namespaces/demo/register", registration))
 
 
+def test_a_name_that_places_a_table_among_anothers_files_needs_locate(lake, restricted):
+    for namespace in (("demo", "user_info"), ("demo", "team")):
+        lake.catalog.sql.create_namespace(namespace)
+    for namespace, name in (("demo", "user_info/data"), ("demo%1Fuser_info", "data"), ("demo", "team")):
+        response = restricted.post(f"namespaces/{namespace}/tables", {"name": name, "schema": SCHEMA})
+        assert "privilege locate" in message(response, 403)
+    ok(restricted.post("namespaces/demo%1Fteam/tables", {"name": "data", "schema": SCHEMA}))
+
+
 def test_a_restricted_caller_cannot_unregister_or_overwrite_even_with_locate(lake):
     http = lake.http("rae", RESTRICTED, "LOCATOR")
     registration = {"name": "user_info", "metadata-location": "file:///x.json", "overwrite": True}

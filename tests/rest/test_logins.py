@@ -30,6 +30,7 @@ def shared_lake(tmp_path_factory):
     }
     policies = story_policies(
         grant("*", "demo.user_info", "read"),
+        roles={"external": {"inherits": ["PARTNER"]}},
         users={"ana": {"roles": [RESTRICTED]}, "boss": {"roles": [FULL]}},
         row_filters={"per_consumer": per_consumer},
     )
@@ -124,15 +125,21 @@ def test_errors_follow_rfc_6749_and_are_audited(lake, form, status, code):
 
 
 def test_a_refreshed_token_never_outlives_the_credential_behind_it(lake):
-    first = ok(log_in(lake, sign_jwt("kim", FULL, lifetime=4)))["access_token"]
-    second = ok(exchange(lake, first, first))
-    assert second["expires_in"] <= 4
-    eventually(lambda: lake.http("", token=second["access_token"]).get("/v1/config").status_code == 401)
-    assert exchange(lake, first, first).status_code == 401
+    first = ok(log_in(lake, command(lake, "token", "create", "--user", "kim", "--role", FULL, "--expires", "5s")))
+    second = ok(exchange(lake, first["access_token"], first["access_token"]))
+    assert second["expires_in"] <= first["expires_in"] <= 5
+    token = second["access_token"]
+    eventually(lambda: lake.http("", token=token).get("/v1/config").status_code == 401)
+    assert exchange(lake, token, token).status_code == 401
     # What Java does next.
-    renewed = exchange(lake, first, auth=("", sign_jwt("kim", FULL)))
-    assert whoami(lake, renewed) == ("kim", [FULL], None)
-    assert exchange(lake, first, auth=("", sign_jwt("lee", FULL))).json()["error"] == "invalid_grant"
+    assert whoami(lake, exchange(lake, token, auth=("", sign_jwt("kim", FULL)))) == ("kim", [FULL], None)
+    assert exchange(lake, token, auth=("", sign_jwt("lee", FULL))).json()["error"] == "invalid_grant"
+
+
+def test_a_refresh_fails_while_there_is_still_time_to_log_in_again(lake):
+    token = ok(log_in(lake, sign_jwt("kim", FULL, lifetime=50)))["access_token"]
+    assert exchange(lake, token, token).json()["error"] == "invalid_grant"
+    assert lake.http("", token=token).get("/v1/config").ok
 
 
 def test_revoking_a_token_ends_its_access_tokens_and_storage_keys_at_once(lake):
@@ -161,7 +168,11 @@ class TestDelegation:
         unsigned = jwt.encode({"sub": "ana", "roles": [FULL]}, None, "none")
         as_trino_does = exchange(lake, unsigned, trino, "urn:ietf:params:oauth:token-type:jwt", actor_token=trino)
         assert whoami(lake, as_trino_does) == ("ana", [RESTRICTED], "trino")
-        assert whoami(lake, exchange(lake, "zed", trino, USER_NAME_TOKEN)) == ("zed", [], "trino")
+        assert whoami(lake, exchange(lake, "zed", trino, USER_NAME_TOKEN, scope=f"session:role:{FULL}")) == (
+            "zed",
+            [],
+            "trino",
+        )
         token = as_trino_does.json()["access_token"]
         assert column(lake.client("", token=token), "demo.user_info", "email") == [MASKED] * 3
         assert whoami(lake, exchange(lake, token, auth=("", trino))) == ("ana", [RESTRICTED], "trino")
@@ -216,6 +227,23 @@ class TestListings:
         ):
             assert "read-only" in message(response, 403)
 
+    def test_a_consumer_cannot_become_an_insider_through_a_role_that_it_inherits(self, lake, acme):
+        assert log_in(lake, acme.token, scope="session:role:PARTNER").json()["error"] == "invalid_scope"
+
+    def test_a_consumer_is_removed_even_while_the_policy_file_is_broken(self, lake, acme):
+        policies = (lake.directory / "policies.yaml").read_text()
+        changed = {"partner": {"tables": [*SHARED, "demo.user_info"], "consumers": ["bolt"]}}
+        bolt = self.consumer(lake, "bolt")
+        try:
+            lake.write("policies.yaml", "masks: [")
+            lake.write("iceveil.yaml", lake.settings | {"listings": changed})
+            eventually(lambda: acme.get(table_path("demo.open")).status_code == 404)
+            assert sorted(bolt.list_tables("demo")) == [("demo", "open"), ("demo", "regions")]
+        finally:
+            lake.write("iceveil.yaml", lake.settings)
+            lake.write("policies.yaml", policies)
+            eventually(lambda: acme.get(table_path("demo.open")).ok)
+
     def test_a_listing_is_for_its_consumers_and_they_for_it(self, lake, acme):
         claimed = lake.http("acme", "external")
         for response in (
@@ -239,3 +267,8 @@ class TestListings:
             assert acme.get(table_path("demo.open")).status_code == 404
         finally:
             lake.reload(lake.settings, "iceveil.yaml")
+
+    def test_a_token_for_a_misspelt_external_is_not_made(self, lake):
+        arguments = ["token", "create", "--user", "acme", "--role", "EXTERNAL", "--config", str(lake.config_path)]
+        result = CliRunner().invoke(main, arguments)
+        assert (result.exit_code, result.stdout) == (2, "")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from iceveil.api import Deployment, Json, parse_duration, pass_deployment
+from iceveil.api import EXTERNAL_ROLE, Deployment, Json, parse_duration, pass_deployment
 from iceveil_plugins.console import choose_entry, entry_option, print_table, printable
 from iceveil_plugins.tokens.plugin import TokenOptions
 from iceveil_plugins.tokens.store import changing_tokens, read_tokens
@@ -50,6 +50,8 @@ def create(
     deployment: Deployment, user: str, role: str, expires: float, comment: str | None, entry: str | None, as_json: bool
 ) -> None:
     """Make a token, and print its secret this once."""
+    if role != EXTERNAL_ROLE and role.lower() == EXTERNAL_ROLE:
+        raise click.BadParameter(f"write {EXTERNAL_ROLE}; {role} would be an insider's role", param_hint="--role")
     secret, stored = new_token(user, role, expires, comment)
     with changing_tokens(_file(deployment, entry)) as tokens:
         tokens[stored.id] = stored

@@ -22,7 +22,7 @@ from iceveil.api.errors import (
     Unauthenticated,
     Unavailable,
 )
-from iceveil.api.identity import EXTERNAL_ROLE, Credential, CredentialChecker, IdentityPlugin, Principal
+from iceveil.api.identity import EXTERNAL_ROLE, ROLE_SCOPE, Credential, CredentialChecker, IdentityPlugin, Principal
 from iceveil.api.names import Name, Pattern, fold_case, format_name, loose_name, parse_name
 from iceveil.api.options import (
     ColumnName,
@@ -64,6 +64,7 @@ from iceveil.api.yaml_files import load_yaml, read_yaml
 
 __all__ = [
     "EXTERNAL_ROLE",
+    "ROLE_SCOPE",
     "AccessRequest",
     "Action",
     "ActionResult",

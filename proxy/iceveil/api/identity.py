@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
 EXTERNAL_ROLE = "external"
+ROLE_SCOPE = "session:role:"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -166,7 +166,7 @@ class Rule:
     table: str
     warehouse: str | None = None
     subject: str | None = None
-    """What else tells it from its siblings: the column, or the user or role that is denied."""
+    """What else tells it from its siblings: the column, or who is denied, as `user NAME` or `role NAME`."""
     restriction: Restriction | None = None
     shadow: bool = False
     except_roles: frozenset[str] = frozenset()

@@ -16,6 +16,7 @@ _LIST = ("must be a list", "write it as [a, b]")
 _MAPPING = ("must be a mapping", "write it as `key: value` lines, or {}")
 _WORDING = {
     "missing": ("is required", "add this key"),
+    "union_tag_not_found": ("needs a `type`", "add this key"),
     "string_type": ("must be text", "quote it"),
     "list_type": _LIST,
     "tuple_type": _LIST,
@@ -59,6 +60,11 @@ def _problem(error: ErrorDetails, model: type[BaseModel], data: Any, file: str, 
         return Problem(file, key, "unknown key", hint)
     if error["input"] is None:
         return Problem(file, key, "has no value", "fill it in, or remove the key")
+    if error["type"] == "union_tag_invalid":
+        tags = error["ctx"]["expected_tags"].replace("'", "")
+        return Problem(
+            file, f"{key}.type", f"must be one of {tags}", did_you_mean(error["ctx"]["tag"], tags.split(", "))
+        )
     if error["type"] in _WORDING:
         return Problem(file, key, *_WORDING[error["type"]])
     return Problem(file, key, error["msg"].removeprefix("Value error, ").replace("Input should", "must"))

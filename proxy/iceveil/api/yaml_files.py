@@ -38,7 +38,9 @@ def read_yaml(path: Path) -> tuple[Any, list[Problem]]:
     except yaml.YAMLError as error:
         raise ConfigError([_syntax_problem(path, text, error)]) from None
     if root is None:
-        raise ConfigError([Problem(str(path), "", "the file is empty", "write `version: 1` if that is meant")])
+        raise ConfigError(
+            [Problem(str(path), "", "the file is empty", "even a file with no entries needs `version: 1`")]
+        )
     reader = _Reader(path)
     try:
         return reader.read(root, ""), reader.problems

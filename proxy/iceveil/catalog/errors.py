@@ -41,5 +41,8 @@ def missing(resource: Resource) -> NotFound:
 
 
 def missing_warehouse(name: str) -> NotFound:
-    message = f"Warehouse does not exist: {name or '(none given)'}. Check the client's `warehouse` and `prefix`"
+    message = (
+        f"Warehouse does not exist: {name or '(none given)'}. "
+        "Check the client's `warehouse` and `prefix`, and the proxy's upstream.warehouse"
+    )
     return NotFound(message, "NoSuchWarehouseException")

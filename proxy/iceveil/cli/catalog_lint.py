@@ -81,7 +81,7 @@ def _lint_table(
     resource: Resource, table: Table, restrictions: Sequence[Restriction], mappings: Mapping[Name, Schema]
 ) -> Iterator[Finding]:
     offline = set(lint(restrictions, None, None))
-    for each in lint(restrictions, table, mappings):
+    for each in lint(restrictions, table, mappings, resource.name):
         if each not in offline:
             yield Finding(each.severity, f"{each.policy} on {_label(resource)}", each.message, each.hint)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from iceveil.api import Refusal, Rule, config_option, did_you_mean, fold_case
+from iceveil.api import PolicyKind, Refusal, Rule, config_option, did_you_mean, fold_case
 from iceveil.cli.catalog_lint import lint_catalog
 from iceveil.cli.directory import rules_of
 from iceveil.cli.output import Finding, json_option, report
@@ -34,6 +34,7 @@ async def _check(path: Path, with_catalog: bool) -> tuple[str, list[Finding]]:
         linted = lint(dict.fromkeys(rule.restriction for rule in rules if rule.restriction), None, None)
         findings = [Finding(each.severity, each.policy, each.message, each.hint) for each in linted]
         findings += _unknown_warehouses(rules, config.settings.upstream.warehouse)
+        findings += _denies_that_can_be_shed(rules)
         if with_catalog:
             try:
                 findings += [finding async for finding in lint_catalog(runtime)]
@@ -49,3 +50,10 @@ def _unknown_warehouses(rules: Sequence[Rule], configured: Sequence[str]) -> Ite
             effect = "it never holds" if configured else "it holds in whichever warehouse is served"
             message = f"the warehouse {rule.warehouse} is not in upstream.warehouse, so {effect}"
             yield Finding("warning", rule.name, message, did_you_mean(rule.warehouse, configured) or "add it there")
+
+
+def _denies_that_can_be_shed(rules: Sequence[Rule]) -> Iterator[Finding]:
+    for rule in rules:
+        if rule.kind == PolicyKind.DENY and (rule.subject or "").startswith("role ") and rule.subject != "role *":
+            message = f"it denies callers for holding the {rule.subject}, which a login's scope can shed"
+            yield Finding("warning", rule.name, message, 'deny users, or roles: ["*"] with except_roles')

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from iceveil.api import EXTERNAL_ROLE, config_option, did_you_mean
+from iceveil.api import EXTERNAL_ROLE, ROLE_SCOPE, config_option, did_you_mean
 from iceveil.config.load import load_config
 
 
@@ -27,7 +27,7 @@ def url(listing: str, config: Path) -> None:
     connection = {
         "catalog": listing,
         "catalog_uri": settings.base_url,
-        "scope": f"session:role:{EXTERNAL_ROLE}",
+        "scope": ROLE_SCOPE + EXTERNAL_ROLE,
         "oauth_token_uri": f"{settings.base_url}/v1/oauth/tokens",
     }
     click.echo(json.dumps(connection, indent=2))

@@ -72,6 +72,11 @@ def _contradictions(settings: Settings, file: str) -> Iterator[Problem]:
         yield Problem(file, "admin_listen", "is the same as `listen`", "give it a port of its own")
     if settings.public_url is None and settings.listen.host in ("0.0.0.0", "::"):
         yield Problem(file, "public_url", "is required when listening on every address", "say how engines reach here")
+    if settings.base_url == settings.upstream.uri:
+        key = "public_url" if settings.public_url else "listen"
+        yield Problem(file, key, "is the catalog's address, upstream.uri", "the proxy needs one of its own")
+    if settings.upstream.uri.endswith("/v1"):
+        yield Problem(file, "upstream.uri", "ends with /v1", "remove that; iceveil adds it")
     if settings.hash_key in settings.secret:
         yield Problem(file, "hash_key", "is the same as `secret`", "rotating the secret would change hashed data")
     for index, sink in enumerate(settings.audit):

@@ -40,6 +40,8 @@ class Files:
         self._sealer = sealer
         self._executor = executor
         self._copy_chunks = settings.copy_chunks
+        for result in ("built", "empty", "failed"):
+            BUILDS.labels(result)  # Prometheus sees no increase in a series' first sample.
         self._check_period = min(space.slack, _REMOTE_CHECK_PERIOD) if store.remote else 0
         self._records: LRUCache[tuple[str, str], Record] = LRUCache(_CACHED_COLUMNS, _weight)
         self._deletions: LRUCache[str, str] = LRUCache(100_000)

@@ -75,10 +75,17 @@ def privileges_to_commit(commit: Json, before: Json, extra_locations: Sequence[s
     for update in commit["updates"]:
         if update["action"] not in _WRITES | _ALTERS:
             raise BadRequest(f"iceveil does not know the update {update['action']!r}, so it cannot allow it")
-        needed.add(Privilege.WRITE if update["action"] in _WRITES else Privilege.MANAGE)
+        is_write = update["action"] in _WRITES or _adds_first_name_mapping(update, before)
+        needed.add(Privilege.WRITE if is_write else Privilege.MANAGE)
         if _relocates(update, before, extra_locations):
             needed.add(Privilege.LOCATE)
     return frozenset(needed or {Privilege.WRITE})
+
+
+def _adds_first_name_mapping(update: Json, before: Json) -> bool:
+    """Importing files does this by the way."""
+    is_first = _NAME_MAPPING not in (before.get("properties") or {})
+    return is_first and update["action"] == "set-properties" and list(update["updates"]) == [_NAME_MAPPING]
 
 
 def _relocates(update: Json, before: Json, extra_locations: Sequence[str]) -> bool:

@@ -7,7 +7,15 @@ from dataclasses import replace
 
 from cachetools import LRUCache
 
-from iceveil.api import Credential, CredentialChecker, IdentityPlugin, Principal, Refusal, Unauthenticated
+from iceveil.api import (
+    EXTERNAL_ROLE,
+    Credential,
+    CredentialChecker,
+    IdentityPlugin,
+    Principal,
+    Refusal,
+    Unauthenticated,
+)
 from iceveil.config.load import Config
 from iceveil.config.settings import Delegation
 from iceveil.gate.policies import Policies, is_principal
@@ -58,9 +66,12 @@ class Identities:
             return whole
         if session.role not in whole.roles:
             raise RoleNotHeld(f"{who.user} does not hold the role {session.role}")
-        return await policies.enrich(
+        narrowed = await policies.enrich(
             replace(who, roles=frozenset({session.role}), inherited_roles=frozenset(), role_bound=True)
         )
+        if whole.is_consumer and not narrowed.is_consumer:
+            raise RoleNotHeld(f"A consumer's session cannot leave the role {EXTERNAL_ROLE}")
+        return narrowed
 
     async def check_credential(self, session: Session) -> None:
         who = session.principal
@@ -87,10 +98,10 @@ class Identities:
         """The token and its lifetime in seconds, which never passes that of the credential behind it."""
         now = time.time()
         expires_at = min(now + self._settings.access_token_ttl, session.principal.expires_at or float("inf"))
-        if expires_at <= now:
+        if expires_at < now + 1 and expires_at == session.principal.expires_at:
             raise Unauthenticated("The credential has expired")
         ticket = issue_ticket(self._sealer, _PURPOSE, session.to_claims(), expires_at)
-        return ACCESS_TOKEN_PREFIX + ticket, max(1, round(expires_at - now - 0.499))
+        return ACCESS_TOKEN_PREFIX + ticket, round(expires_at - now - 0.499)
 
     def open_access_token(self, token: str) -> tuple[Session, bool]:
         """Its session, and whether it has expired."""

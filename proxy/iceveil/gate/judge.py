@@ -75,10 +75,11 @@ class Judge:
 
         mappings, failure = await self._load_mappings(known.folded.mapping_tables, request.resource.warehouse)
         schemas = table and orjson.dumps([table.metadata.get("current-schema-id"), table.schemas])
-        inputs = (schemas, frozenset([(name, mapping.version) for name, mapping in mappings.items()]))
+        name = request.resource.name
+        inputs = (name, schemas, frozenset([(read, mapping.version) for read, mapping in mappings.items()]))
         resolution = known.resolutions.get(inputs)
         if resolution is None:
-            resolution = await asyncio.to_thread(resolve, known.folded, table, mappings, self._hash_key)
+            resolution = await asyncio.to_thread(resolve, known.folded, table, mappings, self._hash_key, name)
             # A fault may come of a mapping table that was unreadable for a moment.
             if not (mappings and (resolution.fault or resolution.shadow_fault)):
                 known.resolutions[inputs] = resolution

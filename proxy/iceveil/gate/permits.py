@@ -9,6 +9,7 @@ from iceveil.catalog.auth import CallersToken, Signer
 from iceveil.catalog.client import Catalog
 from iceveil.catalog.reply import Reply
 from iceveil.catalog.tables import Loaded, Tables
+from iceveil.catalog.vending import vends_access
 from iceveil.copies import Copies, Copy, Scan, StoredObject
 from iceveil.gate.caller import Caller
 from iceveil.gate.verdict import Verdict
@@ -59,6 +60,9 @@ class Passage:
         return self.loaded.table
 
     def source(self) -> Source:
+        """For planning with the proxy's own storage settings."""
+        if refusal := refusal_as_unvended(self.caller, self.loaded):
+            raise refusal
         return self._tables.source(self.loaded)
 
     def signer_at(self, path: str) -> Relay:
@@ -119,3 +123,10 @@ class Governed:
 def may_hold_credentials(caller: Caller, verdict: Verdict) -> bool:
     """What the proxy's own identity obtains can write, so it goes to writers alone."""
     return Privilege.WRITE in verdict.privileges or isinstance(caller.signer, CallersToken)
+
+
+def refusal_as_unvended(caller: Caller, loaded: Loaded) -> Refusal | None:
+    """Where the catalog's own rules apply, the proxy reads files only for those whom the catalog would let."""
+    if isinstance(caller.signer, CallersToken) and not vends_access(loaded.result):
+        return Refusal("The catalog vends you no storage credentials for this table, so its rows are not served")
+    return None

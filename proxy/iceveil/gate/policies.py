@@ -45,7 +45,7 @@ class Policies:
     """Never changes. A reload makes another, and a request keeps the one that it began with."""
 
     def __init__(self, config: Config, plugins: Sequence[Running[PolicyPlugin]]) -> None:
-        self.plugins = tuple(plugins)
+        self.config, self.plugins = config, tuple(plugins)
         self.listings, self.delegation = config.settings.listings, config.settings.delegation
         self._enrichers = [(r, r.plugin) for r in plugins if isinstance(r.plugin, Enricher)]
         self._reviewers = [(r, r.plugin) for r in plugins if isinstance(r.plugin, Reviewer)]

@@ -9,11 +9,10 @@ from iceveil.catalog.client import Catalog
 from iceveil.catalog.errors import missing
 from iceveil.catalog.reply import Reply
 from iceveil.catalog.tables import DELEGATION, VENDED, Loaded, Tables, parse_loaded
-from iceveil.catalog.vending import vends_access
 from iceveil.copies import Copies
 from iceveil.gate.caller import Caller
 from iceveil.gate.judge import Judge
-from iceveil.gate.permits import Governed, Passage, Relay, may_hold_credentials
+from iceveil.gate.permits import Governed, Passage, Relay, may_hold_credentials, refusal_as_unvended
 from iceveil.gate.recording import enforce
 from iceveil.gate.verdict import Verdict
 from iceveil.source import check_readable
@@ -108,9 +107,7 @@ def _vending(headers: Mapping[str, str]) -> Mapping[str, str]:
 
 def _refusal_to_copy(caller: Caller, loaded: Loaded) -> Refusal | None:
     """A copy must give nobody more than the catalog itself would."""
-    if isinstance(caller.signer, CallersToken) and not vends_access(loaded.result):
-        return Refusal("The catalog vends you no storage credentials for this table, so its rows are not served")
     own_restrictions: Json = loaded.result.get("read-restrictions") or {}
     if any(value not in (None, [], True) for value in own_restrictions.values()):
         return Refusal("The catalog sets read-restrictions of its own on this table, which a governed copy would lose")
-    return None
+    return refusal_as_unvended(caller, loaded)

@@ -1,10 +1,11 @@
-"""Remembers where the catalog placed a staged table, which it keeps no record of until the commit."""
+"""Tells where a new table will lie, which the catalog keeps no record of until the table is committed."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import orjson
 
-from iceveil.api import Json, Resource
+from iceveil.api import BadRequest, Json, Resource
 from iceveil.catalog.client import Catalog
 from iceveil.catalog.tables import parse_loaded
 from iceveil.copies import Copies
@@ -18,6 +19,18 @@ class Staging:
     catalog: Catalog
     copies: Copies
     sealer: Sealer
+
+    async def overlaps_another(self, caller: Caller, resource: Resource) -> bool:
+        """Most catalogs place a table by its name, so some names land inside another table or around a namespace."""
+        name = resource.name
+        if any("/" in part for part in name):
+            return True
+        enclosing = [caller.resource(name[:length]) for length in range(2, len(name))]
+        for other in (caller.resource(name, "namespace"), *enclosing):
+            with suppress(BadRequest):  # No namespace can have that name.
+                if (await self.catalog.send(caller.signer, "GET", caller.warehouse.path_of(other))).ok:
+                    return True
+        return False
 
     async def remember(self, caller: Caller, resource: Resource, metadata: Json) -> None:
         placement = _placement(metadata)

@@ -53,6 +53,7 @@ class WriteGate:
         # Loaded all the same: some catalogs answer a create of an existing table with that table.
         table, verdict = await self._open(caller, resource, is_new=True, shape=shape)
         _require(verdict, needed)
+        await self._require_own_place(caller, verdict)
         body = await caller.policies.review(_change(caller, kind, resource, body, table))
         namespace = caller.warehouse.path_of(caller.resource(resource.name[:-1], "namespace"))
         return Creation(await self._announce(caller, namespace), body, may_hold_credentials(caller, verdict))
@@ -110,6 +111,7 @@ class WriteGate:
             before = table.metadata
         else:
             _require(verdict, MANAGE)
+            await self._require_own_place(caller, verdict)
             before = (
                 {} if Privilege.LOCATE in verdict.privileges else await self.staging.placement(caller, resource, body)
             )
@@ -146,6 +148,13 @@ class WriteGate:
         if failure:
             raise failed_load(failure, verdict, caller.signer)
         return table, verdict
+
+    async def _require_own_place(self, caller: Caller, verdict: Verdict) -> None:
+        if Privilege.LOCATE not in verdict.privileges and await self.staging.overlaps_another(caller, verdict.resource):
+            raise Refusal(
+                f"Creating {verdict.resource} needs the privilege locate, because its files could lie among another "
+                "table's: the name holds a slash, is also a namespace's, or goes on from a table's"
+            )
 
     async def _announce(self, caller: Caller, path: str) -> Relay:
         await self.audit.announce(caller.entry)

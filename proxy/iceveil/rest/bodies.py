@@ -4,6 +4,7 @@ import asyncio
 import json
 from typing import Any
 
+import orjson
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from pydantic import BaseModel, ValidationError
@@ -95,6 +96,9 @@ def _depth(value: dict[str, Any]) -> int:
 def _check_shape(value: dict[str, Any], shape: type[BaseModel]) -> None:
     try:
         shape.model_validate(value)
+        orjson.dumps(value)
+    except orjson.JSONEncodeError:
+        raise BadRequest("The request's JSON holds an integer of more than 64 bits") from None
     except ValidationError as invalid:
         error = invalid.errors()[0]
         where = ".".join(map(str, error["loc"]))[:200] or "the body"

@@ -1,6 +1,7 @@
 """The token endpoint (RFC 6749 and 8693), and the reading of a request's credential."""
 
 import base64
+import time
 from collections.abc import Mapping
 from dataclasses import replace
 from urllib.parse import parse_qsl
@@ -9,7 +10,7 @@ import jwt
 from aiohttp import web
 from cachetools import TTLCache
 
-from iceveil.api import BadRequest, Credential, Refusal, Unauthenticated, Unavailable
+from iceveil.api import ROLE_SCOPE, BadRequest, Credential, Refusal, Unauthenticated, Unavailable
 from iceveil.gate.gate import Gate
 from iceveil.gate.identities import ACCESS_TOKEN_PREFIX, RoleNotHeld
 from iceveil.gate.sessions import Session
@@ -21,7 +22,7 @@ USER_NAME_TOKEN = "urn:iceveil:params:oauth:token-type:user"
 
 _EXCHANGE = "urn:ietf:params:oauth:grant-type:token-exchange"
 _ACCESS_TOKEN = "urn:ietf:params:oauth:token-type:access_token"
-_ROLE_SCOPE = "session:role:"
+_LAST_SECONDS = 60
 
 
 class OAuthError(BadRequest):
@@ -47,7 +48,8 @@ def authorization(request: web.BaseRequest) -> tuple[str, str]:
 
 def bearer_credential(request: web.BaseRequest) -> Credential:
     scheme, token = authorization(request)
-    if scheme != "bearer" or not token:
+    # PyIceberg sends "None" when it has no token.
+    if scheme != "bearer" or token in ("", "None"):
         raise Unauthenticated("The request has no bearer token; set the client's `token` or `credential`")
     return Credential(secret=token, headers=request.headers)
 
@@ -107,7 +109,7 @@ class TokenEndpoint:
             "expires_in": lifetime,
             "issued_token_type": _ACCESS_TOKEN,
         }
-        return json_response(body | ({"scope": _ROLE_SCOPE + session.role} if session.role else {}))
+        return json_response(body | ({"scope": ROLE_SCOPE + session.role} if session.role else {}))
 
     async def _resume(self, session: Session, entry: Entry) -> None:
         try:
@@ -145,7 +147,9 @@ class TokenEndpoint:
         if subject.startswith(ACCESS_TOKEN_PREFIX) and (scheme == "basic" or "client_secret" in form):
             return self._renewed(self._identities.open_access_token(subject)[0], await self._log_in(request, form))
         try:
-            return await self._identities.identify(Credential(secret=subject, headers=request.headers))
+            return _worth_refreshing(
+                await self._identities.identify(Credential(secret=subject, headers=request.headers))
+            )
         except Unauthenticated as refusal:
             if presented == subject:
                 raise
@@ -164,6 +168,14 @@ class TokenEndpoint:
             raise OAuthError("invalid_grant", "The subject token was issued to another client")
         renewed = self._identities.delegate(login, old.principal.user) if old.principal.actor else login
         return replace(renewed, role=old.role or renewed.role)
+
+
+def _worth_refreshing(session: Session) -> Session:
+    """Java logs in afresh only once a refresh fails, and that must be before its token ends."""
+    who = session.principal
+    if who.expires_at and not who.registered and who.expires_at < time.time() + _LAST_SECONDS:
+        raise OAuthError("invalid_grant", "The credential behind this token is about to expire; log in again")
+    return session
 
 
 def _form(body: bytes) -> dict[str, str]:
@@ -198,12 +210,15 @@ def _named_user(subject: str, subject_type: str) -> str | None:
 
 
 def _narrowed(session: Session, scope: str) -> Session:
-    if not scope.startswith(_ROLE_SCOPE):
+    if session.principal.actor:
+        # An engine repeats the scope that it logs in with, which is not its users'.
+        return session
+    if not scope.startswith(ROLE_SCOPE):
         # Other scopes are meant for the catalog. A mistyped role is not: it would get every role instead of one.
         if "session:" in scope.lower():
-            raise OAuthError("invalid_scope", f"The scope must be `catalog`, or {_ROLE_SCOPE}<ROLE> alone")
+            raise OAuthError("invalid_scope", f"The scope must be `catalog`, or {ROLE_SCOPE}<ROLE> alone")
         return session
-    role = scope.removeprefix(_ROLE_SCOPE)
+    role = scope.removeprefix(ROLE_SCOPE)
     if session.role not in (None, role):
         raise OAuthError("invalid_scope", f"The session is bound to the role {session.role}")
     return replace(session, role=role)

@@ -17,8 +17,6 @@ from iceveil.s3.errors import S3Refusal, error_response
 from iceveil.s3.objects import ObjectResponse
 from iceveil.telemetry.audit import Entry
 
-OPERATIONS = ("GetObject", "ReadManifestList", "ListObjects", "PutObject", "DeleteObject")
-
 
 @dataclass(frozen=True, slots=True)
 class _Decided:

@@ -2,15 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from iceveil.api import ConfigError, Rule
+from iceveil.api import ConfigError
 from iceveil.config.load import Config, load_config
 from iceveil.gate.policies import Policies
 from iceveil.server.plugins import close_plugins
+from iceveil.server.revisions import lost_policies, with_withdrawals
 from iceveil.server.runtime import Runtime
 from iceveil.telemetry import metrics
 
@@ -27,30 +27,6 @@ class Stamp(NamedTuple):
     identity: tuple[str, int]
     """Changes when the file is replaced by a rename or a symlink swap."""
     content: tuple[int, int]
-
-
-def lost_rules(before: Iterable[Rule], after: Iterable[Rule]) -> list[str]:
-    """The policies that are gone or weaker in a way that a file cut short could explain."""
-
-    def place(rule: Rule) -> tuple[object, ...]:
-        return (rule.kind, rule.name, rule.table, rule.subject)
-
-    def sql(rule: Rule) -> str:
-        return ((rule.restriction and rule.restriction.expression) or "").strip()
-
-    def keeps(new: Rule, old: Rule) -> bool:
-        is_cut_short = sql(new) != sql(old) and sql(old).startswith(sql(new))
-        is_narrower = (
-            new.shadow or not new.except_roles <= old.except_roles or new.warehouse not in (None, old.warehouse)
-        )
-        return not (is_cut_short or is_narrower)
-
-    kept: dict[tuple[object, ...], list[Rule]] = {}
-    for rule in after:
-        kept.setdefault(place(rule), []).append(rule)
-    return sorted(
-        {old.name for old in before if not old.shadow and not any(keeps(new, old) for new in kept.get(place(old), ()))}
-    )
 
 
 class Reloader:
@@ -98,6 +74,7 @@ class Reloader:
     async def _reload(self, *, is_whole: bool) -> str:
         try:
             config = await asyncio.to_thread(load_config, self._config.path)
+            self._swap(with_withdrawals(self._entrance.policies, config.settings))
             policies = Policies(config, await self._runtime.upstream.start(config.specs("policy")))
         except ConfigError as error:
             log.error("The policies were not reloaded, and the last good ones stay in force: %s", error)
@@ -105,9 +82,10 @@ class Reloader:
         except Exception:
             log.exception("The policies were not reloaded, and the last good ones stay in force")
             return "failed"
-        if not is_whole and (lost := _lost(self._entrance.policies, policies)):
+        if not is_whole and (lost := lost_policies(self._entrance.policies, policies)):
             log.warning(
-                "A file written in place drops %s, and may be cut short. Send SIGHUP to apply it", ", ".join(lost)
+                "A file written in place drops %s, and may be cut short. None of it applies until SIGHUP",
+                ", ".join(lost),
             )
             await close_plugins(policies.plugins)
             return "held"
@@ -115,9 +93,7 @@ class Reloader:
         return "applied"
 
     def _apply(self, config: Config, policies: Policies) -> None:
-        old, self._entrance.policies = self._entrance.policies, policies
-        _REVISION.labels(old.revision).set(0)
-        _REVISION.labels(policies.revision).set(1)
+        old = self._swap(policies)
         log.info("Policy revision %s is in force", policies.revision)
         reloadable = {"policy", "listings", "delegation"}
         if config.settings.model_dump(exclude=reloadable) != self._config.settings.model_dump(exclude=reloadable):
@@ -126,6 +102,12 @@ class Reloader:
         task = asyncio.create_task(self._retire(old))
         self._retiring.add(task)
         task.add_done_callback(self._retiring.discard)
+
+    def _swap(self, policies: Policies) -> Policies:
+        old, self._entrance.policies = self._entrance.policies, policies
+        _REVISION.labels(old.revision).set(0)
+        _REVISION.labels(policies.revision).set(1)
+        return old
 
     async def _retire(self, policies: Policies) -> None:
         """Requests that began under them may still be calling them."""
@@ -139,11 +121,3 @@ def _stamp(path: Path) -> Stamp | None:
         return Stamp((str(path.resolve()), status.st_ino), (status.st_mtime_ns, status.st_size))
     except OSError:
         return None
-
-
-def _lost(before: Policies, after: Policies) -> list[str]:
-    def rules(policies: Policies) -> list[Rule]:
-        return [rule for inventory in policies.inventories.values() for rule in inventory.rules]
-
-    plugins = {running.name for running in before.plugins} - {running.name for running in after.plugins}
-    return [*sorted(plugins), *lost_rules(rules(before), rules(after))]

@@ -18,7 +18,8 @@ from iceveil.cli.init import write_starter
 
 _USERS = {FULL: "admin", RESTRICTED: "analyst"}
 _SNIPPETS = """
-The proxy is at {url}. Edit {directory}/policies.yaml and it reloads. Ctrl-C stops it.
+The proxy is at {url}. Ctrl-C stops it.
+After you edit {directory}/policies.yaml, run `kill -HUP {pid}`.
 
   export ICEVEIL_CONFIG={directory}/iceveil.yaml
   export FULL_TOKEN={full}
@@ -61,7 +62,8 @@ def demo(serve: bool) -> None:
         planning = _client(url, tokens[RESTRICTED], **{"scan-planning-mode": "server"})
         play(Console(highlight=False), full, restricted, planning, directory / "audit")
         if serve:
-            click.echo(_SNIPPETS.format(url=url, directory=directory, full=tokens[FULL], restricted=tokens[RESTRICTED]))
+            secrets = {"full": tokens[FULL], "restricted": tokens[RESTRICTED]}
+            click.echo(_SNIPPETS.format(url=url, directory=directory, pid=proxy.pid, **secrets))
             proxy.wait()
 
 

@@ -1,12 +1,12 @@
 version: 1
 listen: 127.0.0.1:8181            # the catalog API and governed files
 admin_listen: 127.0.0.1:9464      # /healthz, /readyz and /metrics
-public_url: http://127.0.0.1:8181 # how engines reach the proxy
+# public_url: https://lake.example.com   # how engines reach the proxy, if not at `listen`
 secret: ${file:iceveil.secret}    # keep that file out of version control
 
 upstream:
   uri: http://127.0.0.1:8182      # your catalog, without /v1
-  # warehouse: lake
+  # warehouse: lake               # if your engines set one
   auth: {type: none}              # or bearer, oauth2, sigv4
   # storage:                      # for reading tables, if the catalog vends no credentials
   #   s3.endpoint: http://127.0.0.1:9000
