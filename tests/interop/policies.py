@@ -4,6 +4,7 @@ from tests.interop.zoo import EMAIL_MASK, ROW_FILTER, ZOO
 
 EXEMPT = "FULL_ROLE"
 RESTRICTED = "RESTRICTED_ROLE"
+READER = "READER_ROLE"
 LOCKED = "LOCKED_ROLE"
 NO_GRANT = "STRANGER_ROLE"
 # What a refused write to a scratch table must name.
@@ -34,6 +35,7 @@ def policies() -> dict:
         "grants": [
             {"roles": [EXEMPT], "tables": ["**"], "privileges": ["write", "manage"]},
             {"roles": [RESTRICTED, LOCKED], "tables": ["**"], "privileges": ["write"]},
+            {"roles": [READER], "tables": ["**"], "privileges": ["read"]},
             {"roles": [RESTRICTED], "tables": ["open.*"], "privileges": ["manage"]},
         ],
         "denies": {"stolen_laptop": {"roles": [LOCKED], "tables": ["**"], "reason": "Locked by security"}},

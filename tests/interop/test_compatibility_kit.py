@@ -20,7 +20,10 @@ def test_kit_has_the_same_results_through_the_proxy(minio, tmp_path):
 
     with catalog("direct") as uri:
         direct = run_kit(tmp_path / "direct-kit", {"uri": uri})
-    with catalog("proxied") as uri, proxy_for(Upstream(uri, minio), tmp_path, ADMINISTRATOR) as lake:
+    with (
+        catalog("proxied") as uri,
+        proxy_for(Upstream(uri, minio, settings={"warehouse": "rck_warehouse"}), tmp_path, ADMINISTRATOR) as lake,
+    ):
         proxied = run_kit(tmp_path / "proxied-kit", {"uri": lake.uri, "token": lake.token(EXEMPT)})
 
     assert list(direct.values()).count("passed") > 140

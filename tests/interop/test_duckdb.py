@@ -7,7 +7,7 @@ from tests.interop.policies import LOCKED, NO_GRANT, RESTRICTED, SCRATCH_POLICY
 from tests.interop.rows import comparable
 from tests.interop.stack.python_engines import duckdb_session
 from tests.interop.stack.worker import EngineError
-from tests.interop.zoo import MERGE_ON_READ, alter, create, insert
+from tests.interop.zoo import MERGE_ON_READ, Table, alter, create, insert
 
 HANG_SECONDS = 60
 QUERIES = [
@@ -29,7 +29,8 @@ def read(tmp_path):
     """Reads a table in a DuckDB of its own, which can be killed without harm to other tests."""
     with duckdb_session(tmp_path / "duckdb") as session:
 
-        def read(lake, table, role=RESTRICTED):
+        def read(lake, table, role=RESTRICTED, *, refresh_keys=True):
+            session.call("sql", f"SET httpfs_enable_credential_refresh = {refresh_keys}")
             lake.attach_to_duckdb(session, "lake", role)
             return session.call("sql", f"SELECT * FROM lake.{table.policy_name}", timeout=HANG_SECONDS)
 
@@ -67,6 +68,13 @@ def test_restricted_write_names_the_policy_and_changes_nothing(duckdb, source, m
     assert (source.raw(table), minio.keys(BUCKET)) == before
 
 
+def test_one_catalog_joins_a_governed_table_to_one_with_no_policy(duckdb, source):
+    source.write(Table("for_duckdb", [create(), insert(0, 8)], namespace="open"))
+    tables = f"restricted.{source.scratch().policy_name} g JOIN restricted.open.for_duckdb p USING (id)"
+    rows = duckdb.call("sql", f"SELECT g.email, p.email AS clear FROM {tables} WHERE id IN (1, 2)")
+    assert rows == [{"email": "1r***", "clear": "1raw@example.com"}]
+
+
 @pytest.mark.parametrize(("role", "message"), [(LOCKED, "Locked by security"), (NO_GRANT, "does not exist")])
 def test_refused_caller_gets_an_error(read, lake, source, role, message):
     with pytest.raises(EngineError, match=message):
@@ -78,16 +86,20 @@ def test_policy_that_no_longer_fits_gets_an_error(read, lake, source):
         read(lake, source.scratch(create("id int, email string"), alter("ADD COLUMN other int")))
 
 
-def test_copy_that_is_too_large_gets_an_error(read, iceberg_rest, source, tmp_path):
+@pytest.mark.parametrize("refresh_keys", [True, False])
+def test_copy_that_is_too_large_gets_an_error(read, iceberg_rest, source, tmp_path, refresh_keys):
     with (
         proxy_for(iceberg_rest, tmp_path, store={"max_copy_size": 100}) as lake,
         pytest.raises(EngineError, match="iceveil warm"),
     ):
-        read(lake, source.scratch())
+        read(lake, source.scratch(), refresh_keys=refresh_keys)
 
 
 def test_full_store_gets_an_error(read, iceberg_rest, source, tmp_path):
-    with proxy_for(iceberg_rest, tmp_path, store={"max_size": 100}) as lake, pytest.raises(EngineError, match="503"):
+    with (
+        proxy_for(iceberg_rest, tmp_path, store={"max_size": 100}) as lake,
+        pytest.raises(EngineError, match="store is full"),
+    ):
         read(lake, source.scratch())
 
 
@@ -96,5 +108,5 @@ def test_missing_source_file_gets_an_error(read, lake, source, minio, suffix):
     table = source.scratch()
     lost = [key for key in minio.keys(BUCKET, f"warehouse/scratch/{table.name}") if key.endswith(suffix)]
     minio.client().delete_objects(Bucket=BUCKET, Delete={"Objects": [{"Key": key} for key in lost]})
-    with pytest.raises(EngineError, match="HTTP"):
+    with pytest.raises(EngineError, match="missing from its storage"):
         read(lake, table)

@@ -74,13 +74,18 @@ def test_spark_changelog_of_appends_has_the_governed_rows(spark, source):
 
 
 def test_spark_changelog_across_a_delete_is_an_error(spark, source):
-    with pytest.raises(EngineError, match="changelog-reads-of-a-governed-table-cover-appends-only"):
+    with pytest.raises(EngineError, match="changelog read of a governed table cannot span a delete"):
         spark.sql(f"SELECT * FROM {source.table('changes').sql_name('restricted')}.changes")
 
 
 @pytest.mark.parametrize("options", [{}, {"streaming-max-files-per-micro-batch": "1"}], ids=["whole", "file-by-file"])
-def test_spark_stream_has_each_governed_row_once(spark, source, options):
+def test_spark_stream_has_each_governed_row_once_or_is_an_error(spark, source, options):
     table = source.table("appends")
+    if spark.release.plans_remotely:
+        # Iceberg's client cannot stream from any table that is planned on the server.
+        with pytest.raises(EngineError, match="FileIO is not available"):
+            spark.worker.call("stream", table.sql_name("restricted"), options)
+        return
     rows = spark.worker.call("stream", table.sql_name("restricted"), options)
     assert comparable(rows) == comparable(source.governed(table))
 

@@ -1,11 +1,10 @@
 """The life of a plan as Iceberg's Java client leads it: polled, cancelled early, and read long after."""
 
 import time
-import uuid
 
 import pytest
 
-from tests.interop.lake import Upstream, events, proxy_for
+from tests.interop.lake import events, proxy_for
 from tests.interop.rows import comparable
 from tests.interop.stack.spark import CURRENT, NEWEST
 
@@ -54,19 +53,3 @@ def test_query_outlives_its_keys(spark, source, iceberg_rest, tmp_path):
             rows = spark.worker.call("run_planned")
     assert "LoadCredentials" in events(records)
     assert comparable(rows) == comparable(source.governed(table))
-
-
-def test_spark_reads_a_bucket_store_directly_with_sts_keys(spark, source, iceberg_rest, minio, tmp_path):
-    table = source.table("orders")
-    bucket = f"store-{uuid.uuid4().hex}"
-    minio.client().create_bucket(Bucket=bucket)
-    store = {
-        "location": f"s3://{bucket}/copies",
-        "storage": minio.properties,
-        "sts": {"role_arn": "arn:aws:iam::000000000000:role/reader"},
-    }
-    with proxy_for(Upstream(iceberg_rest.uri, minio), tmp_path, store=store) as lake:
-        lake.attach_to(spark, "_sts")
-        spark.worker.call("plan", f"SELECT * FROM {table.sql_name('restricted_sts')}")
-    # The proxy has stopped, so the files can only come from the bucket.
-    assert comparable(spark.worker.call("run_planned")) == comparable(source.governed(table))

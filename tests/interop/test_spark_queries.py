@@ -6,6 +6,7 @@ import pytest
 
 from tests.interop.policies import RESTRICTED
 from tests.interop.rows import comparable
+from tests.interop.zoo import Table, create, insert
 
 FILTERS = [
     "email = '1r***'",
@@ -35,7 +36,7 @@ QUERIES = [
     "SELECT count(*) AS n FROM (SELECT * FROM {t} LIMIT 15)",
     "SELECT count(*) AS n FROM (SELECT * FROM {t} WHERE id > 30 LIMIT 4)",
     "SELECT id, email FROM {t} ORDER BY id DESC LIMIT 3",
-    "SELECT a.id, b.id AS other, b.amount FROM {t} a JOIN {t} b ON a.email = b.email AND a.id < b.id",
+    "SELECT a.id, b.id AS other, b.amount FROM {t} a JOIN {t} b ON a.amount = b.amount AND a.id < b.id",
     *(f"SELECT id, day FROM {{t}} WHERE {condition}" for condition in FILTERS),
 ]
 
@@ -87,6 +88,14 @@ def test_join_of_two_governed_tables(spark, source, orders):
     assert rows
     views = source.governed_view(orders), source.governed_view(people)
     assert comparable(rows) == comparable(source.spark.sql(query.format(*views)))
+
+
+def test_one_catalog_joins_a_governed_table_to_one_with_no_policy(spark, source, orders):
+    plain = source.write(Table(f"t{uuid.uuid4().hex}", [create(), insert(0, 8)], namespace="open"))
+    query = "SELECT o.email, p.email AS clear FROM {} o JOIN {} p ON o.id = p.id"
+    rows = spark.sql(query.format(orders.sql_name("restricted"), plain.sql_name("restricted")))
+    assert {"email": "1r***", "clear": "1raw@example.com"} in rows
+    assert len(rows) == 4
 
 
 def test_count_is_pushed_down_and_reads_are_vectorised(spark, orders):

@@ -1,5 +1,7 @@
 """Each kind of table, through each engine, must equal the same policy applied by Spark to the source."""
 
+from uuid import UUID
+
 import pytest
 
 from tests.interop.lake import events
@@ -47,14 +49,21 @@ def test_exempt_spark_reads_the_source_rows(spark, source, name):
 def test_pyiceberg_reads_the_governed_rows(lake, expected, planning, name):
     table, rows = expected(name)
     scan = lake.pyiceberg(RESTRICTED, planning).load_table(table.identifier).scan()
-    assert comparable(scan.to_arrow().to_pylist()) == rows
+    # PyIceberg turns a null list or map of structs into an empty one, with or without a proxy.
+    read = [
+        {name: None if name in ("visits", "ranges") and not row[name] else row[name] for name in row}
+        for row in scan.to_arrow().to_pylist()
+    ]
+    assert comparable(read) == rows
     assert scan.count() == len(rows)
 
 
 @every_table
 def test_polars_reads_the_governed_rows(polars, lake, expected, name):
     table, rows = expected(name)
-    assert comparable(polars.call("sql", lake.properties(RESTRICTED), table.identifier, "SELECT * FROM self")) == rows
+    read = polars.call("sql", lake.properties(RESTRICTED), table.identifier, "SELECT * FROM self")
+    # Polars has no uuid type.
+    assert comparable([row | {"key": UUID(bytes=row["key"])} if "key" in row else row for row in read]) == rows
 
 
 @every_table

@@ -20,9 +20,9 @@ LAUNCHER = Path(__file__).parent / "java" / "LoopbackTrino.java"
 class Trino:
     uri: str
 
-    def sql(self, statement: str) -> list[dict]:
+    def sql(self, statement: str, user: str = "interop") -> list[dict]:
         """Run a statement and collect its rows."""
-        headers = {"X-Trino-User": "interop"}
+        headers = {"X-Trino-User": user}
         page = requests.post(f"{self.uri}/v1/statement", statement.encode(), headers=headers, timeout=300).json()
         rows = []
         while True:

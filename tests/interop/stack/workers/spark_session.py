@@ -35,7 +35,8 @@ def append(table, query, options):
 
 def define_governed_view(view, table, options, row_filter, masks):
     """Apply a policy with Spark itself. `masks` has SQL over `val` for each path of field names."""
-    frame = _load(table, options).where(row_filter)
+    # Pushed down, a filter on a column with an initial default loses the rows of older files.
+    frame = _load(table, options).where(f"coalesce({row_filter}, false)")
     for path, mask in masks.items():
         quoted = [f"`{name}`" for name in path]
         value = expr(re.sub(r"\bval\b", ".".join(quoted), mask))
