@@ -37,6 +37,14 @@ def _moment(text: str) -> datetime:
     raise ValueError(f"{text!r} is not a time such as 2026-01-05, 2026-01-05T10:00+01:00, today or 2h (ago)")
 
 
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise ValueError("is not UTF-8 text") from None
+    return text
+
+
 def _table(text: str) -> Pattern:
     return Pattern(text)
 
@@ -53,14 +61,14 @@ def audit() -> None:
 
 
 @audit.command()
-@click.option("--user", help="The user, or the service that acted for one.")
+@click.option("--user", type=_text, metavar="NAME", help="The user, or the service that acted for one.")
 @click.option("--table", type=_table, metavar="NAME", help="A table, view or namespace; * and ** match as in policies.")
-@click.option("--column", help="A column that was exposed, or that has a policy.")
-@click.option("--policy", help="A policy that was evaluated, whether or not it applied.")
-@click.option("--outcome", type=_OUTCOMES)
+@click.option("--column", metavar="NAME", help="A column that was exposed, or that has a policy.")
+@click.option("--policy", type=_text, metavar="NAME", help="A policy that was evaluated, whether or not it applied.")
+@click.option("--outcome", type=_OUTCOMES, help="The decision; `error` if none was reached.")
 @click.option("--shadow-outcome", type=_OUTCOMES, help="The outcome if the shadow policies were enforced.")
-@click.option("--event", help="An operation, such as LoadTable.")
-@click.option("--query-id", help="The id in an error message.")
+@click.option("--event", metavar="NAME", help="An operation, such as LoadTable.")
+@click.option("--query-id", type=_text, metavar="ID", help="The id in an error message.")
 @click.option(
     "--since", type=_moment, metavar="TIME", help="From 2026-01-05, 2026-01-05T10:00, today or 2h (ago); UTC."
 )

@@ -48,13 +48,19 @@ def verify_trail(directory: Path, signer: Signer, anchors: Sequence[tuple[int, s
         report.add(HEAD_FILE, None, "nothing in the trail matches its hash; it was written with another `chain_key`")
     else:
         # Retention may have moved the start during the walk.
-        walk.check_ends((read_head(directory, signer) or head) if head else None)
+        head = (read_head(directory, signer) or head) if head else None
+        walk.check_ends(head)
+        # Whoever rewrites a chain can also claim that retention took the anchored record.
+        for seq, _ in anchors:
+            if head and seq < head.first_seq and seq not in walk.met:
+                report.add(HEAD_FILE, None, f"says that record {seq} has expired, so that anchor proves nothing")
     return report
 
 
 class _Walk:
     def __init__(self, signer: Signer, anchors: Sequence[tuple[int, str]]) -> None:
         self.report = Report()
+        self.met: set[int] = set()
         self._signer = signer
         self._anchors = anchors
         self._anchored = {seq for seq, _ in anchors}
@@ -88,8 +94,10 @@ class _Walk:
                 return  # Its number cannot be believed either.
         else:
             report.intact += 1
-        if link.seq in self._anchored and any(seq == link.seq and hash_ != link.hash for seq, hash_ in self._anchors):
-            report.add(name, number, f"record {link.seq} is not the one that the head or an anchor names")
+        if link.seq in self._anchored:
+            self.met.add(link.seq)
+            if any(seq == link.seq and hash_ != link.hash for seq, hash_ in self._anchors):
+                report.add(name, number, f"record {link.seq} is not the one that the head or an anchor names")
         if link.seq <= self._highest:
             report.add(name, number, f"record {link.seq} is out of order or repeated")
             return

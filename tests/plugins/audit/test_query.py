@@ -125,6 +125,9 @@ async def test_a_damaged_line_is_reported_and_hides_no_other_record(tmp_path, da
         ("--since 1h --until 2h", "--since must be before"),
         ("--table a..b", "not a dotted name"),
         ("--outcome refused", "denied"),
+        ("--user zo\udceb", "not UTF-8"),
+        ("--policy \udcff", "not UTF-8"),
+        ("--query-id \udcff", "not UTF-8"),
     ],
 )
 def test_bad_usage_is_explained(tmp_path, arguments, cause):

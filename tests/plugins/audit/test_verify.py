@@ -4,8 +4,10 @@ import shutil
 import pytest
 
 from iceveil.api import ConfigError
+from iceveil_plugins.audit.chain import Signer, encode_head
 from iceveil_plugins.audit.commands import audit
-from tests.support.audit_trail import CHAIN_KEY, trail_files, write_trail
+from iceveil_plugins.audit.trail import read_head
+from tests.support.audit_trail import CHAIN_KEY, stored_records, trail_files, write_trail
 from tests.support.plugin_commands import run_command
 
 OPTIONS = {"chain_key": CHAIN_KEY, "max_file_size": 1800}
@@ -106,6 +108,17 @@ async def test_an_anchor_finds_a_trail_that_was_put_back_to_an_earlier_state(tra
     assert "record 10 is missing from the end" in verify(earlier, "--anchor", anchor).stdout
     await write_trail(earlier, ["cover"], **OPTIONS)
     assert "record 10 is not the one" in verify(earlier, "--anchor", anchor).stdout
+
+
+def test_an_anchor_is_not_passed_over_because_the_head_says_that_it_expired(trail):
+    anchor = f"2:{stored_records(trail)[1]['chain']['hash']}"
+    signer = Signer([CHAIN_KEY])
+    (trail / "head.json").write_bytes(encode_head(read_head(trail, signer)._replace(first_seq=4), signer))
+    assert verify(trail, "--anchor", anchor).exit_code == 0
+    trail_files(trail)[0].unlink()
+    assert verify(trail).exit_code == 0
+    result = verify(trail, "--anchor", anchor)
+    assert (result.exit_code, "record 2 has expired, so that anchor proves nothing" in result.stdout) == (1, True)
 
 
 def test_no_trail_is_not_a_whole_trail(tmp_path):
