@@ -95,6 +95,22 @@ def test_a_token_that_the_catalog_accepts_is_found_and_never_printed(configure, 
     assert expired["callers' tokens"].startswith("error: not checked")
 
 
+@pytest.mark.parametrize("open_table", ["regions", "user_info"])
+def test_one_table_that_the_catalog_serves_directly_is_enough(configure, seeded, open_table):
+    async def hook(seen, forward):
+        return await forward() if seen.bearer == "the-proxy" or seen.path.endswith(open_table) else error(403)
+
+    seeded.hook = hook
+    found = examine(configure(story_policies(), {"upstream": AS_PROXY}), "--token", sign_jwt("ana", RESTRICTED))
+    assert found["anonymous access"].startswith("warning: the catalog answers without credentials")
+    assert found["callers' tokens"].startswith("warning: the catalog accepts this token")
+
+
+def test_the_last_line_names_what_was_not_checked(configure, seeded):
+    last_line = configure(story_policies()).cli("doctor").stdout.splitlines()[-1]
+    assert last_line.endswith("Not checked: callers' tokens, vended keys.")
+
+
 def test_with_everything_down_each_part_is_still_reported(configure, tmp_path):
     (tmp_path / "file").touch()
     settings = {"upstream": {"uri": f"http://127.0.0.1:{free_port()}"}, "store": {"location": f"{tmp_path}/file/store"}}

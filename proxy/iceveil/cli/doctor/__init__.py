@@ -25,7 +25,9 @@ def doctor(config: Path, token: str | None, as_json: bool) -> None:
     """Check a live deployment: that it works, and that callers cannot go around it. Changes no table."""
     findings = asyncio.run(_examine(config, token.strip() if token else None))
     warnings = sum(finding.severity == "warning" for finding in findings)
-    report(findings, f"{counted(warnings, 'warning')}.", as_json=as_json)
+    unchecked = dict.fromkeys(finding.subject for finding in findings if finding.message.startswith("not checked"))
+    caveat = f" Not checked: {', '.join(unchecked)}." if unchecked else ""
+    report(findings, f"{counted(warnings, 'warning')}.{caveat}", as_json=as_json)
 
 
 async def _examine(path: Path, token: str | None) -> list[Finding]:
@@ -58,9 +60,9 @@ async def _behind_the_proxy(runtime: Runtime, token: str | None) -> AsyncIterato
     samples, unloadable = await load_samples(runtime, [*governed, *directory.tables])
     for finding in unloadable:
         yield finding
-    target = samples[0].resource if samples else None
-    yield await check_anonymous(runtime, target)
-    yield await check_token(runtime, target, token)
+    targets = [sample.resource for sample in samples]
+    yield await check_anonymous(runtime, targets)
+    yield await check_token(runtime, targets, token)
     for finding in await asyncio.to_thread(check_storage, runtime, samples):
         yield finding
     yield await asyncio.to_thread(check_vended_keys, runtime, samples)

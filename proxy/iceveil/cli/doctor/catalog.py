@@ -1,7 +1,7 @@
 """Whether the catalog would serve callers who go around the proxy."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from ipaddress import ip_address
 
@@ -25,9 +25,9 @@ class _Nobody(CallersToken):
         return {}
 
 
-async def check_anonymous(runtime: Runtime, target: Resource | None) -> Finding:
-    """Ask for a table, or else the namespaces, with no credentials."""
-    status, subject = await _status(runtime, _Nobody(""), target), "anonymous access"
+async def check_anonymous(runtime: Runtime, targets: Sequence[Resource]) -> Finding:
+    """Ask for these tables, or else the namespaces, with no credentials."""
+    status, subject = await _best_status(runtime, _Nobody(""), targets), "anonymous access"
     if status != 200:
         return _refused(subject, "a request without credentials", status)
     message = "the catalog answers without credentials, so whoever can connect to it gets past every policy"
@@ -36,7 +36,7 @@ async def check_anonymous(runtime: Runtime, target: Resource | None) -> Finding:
     return Finding("error", subject, message, f"make it require a login and set upstream.auth, or {_CLOSE_THE_NETWORK}")
 
 
-async def check_token(runtime: Runtime, target: Resource | None, token: str | None) -> Finding:
+async def check_token(runtime: Runtime, targets: Sequence[Resource], token: str | None) -> Finding:
     """The same with a caller's token, once the proxy itself accepts that."""
     subject = "callers' tokens"
     if not token:
@@ -46,7 +46,7 @@ async def check_token(runtime: Runtime, target: Resource | None, token: str | No
     except Refusal as refusal:
         message = f"not checked, because the proxy itself refuses this token: {refusal.message}"
         return Finding("error", subject, message, "give one that a caller could use now")
-    status = await _status(runtime, CallersToken(token), target)
+    status = await _best_status(runtime, CallersToken(token), targets)
     if status != 200:
         return _refused(subject, "this token", status)
     message = "the catalog accepts this token directly, so its holder gets past every policy by connecting there"
@@ -66,6 +66,12 @@ def check_read_auth(runtime: Runtime) -> Iterator[Finding]:
             "an exempt caller without `write` reads a copy through the proxy, since the proxy's own keys can write",
             "to let them read storage directly, set upstream.read_auth to an identity that gets read-only keys",
         )
+
+
+async def _best_status(runtime: Runtime, signer: CallersToken, targets: Sequence[Resource]) -> int:
+    """The best for an outsider: a catalog with rules of its own may refuse one table and serve the next."""
+    statuses = [await _status(runtime, signer, target) for target in targets] or [await _status(runtime, signer, None)]
+    return min(statuses, key=lambda status: (status != 200, status in _REFUSED))
 
 
 async def _status(runtime: Runtime, signer: CallersToken, target: Resource | None) -> int:
