@@ -11,10 +11,10 @@
   {{- end }}
 {{- end }}
 
-{{- range concat (ternary (list $config.secret) $config.secret (kindIs "string" $config.secret) | default list) (compact (list $config.hash_key)) }}
-  {{- if not (hasPrefix "${" (toString .)) }}
-    {{- fail "config.secret and config.hash_key would end up in a ConfigMap; write ${file:/etc/iceveil/secrets/KEY}" }}
-  {{- end }}
+{{- $secretKeys := `secret|hash_key|chain_key|token|client_secret|secret_access_key|session_token|[\w.-]+\.(secret-access-key|session-token|account-key|sas-token|client-secret|connection-string|token)` }}
+{{- /* A value, or a member of a list, that does not start with "${". */}}
+{{- with regexFind (printf `"(%s)":(\[("\$\{[^"]*",)*)?("[^$"]|"\$[^{]|\d)` $secretKeys) (toJson $config) }}
+  {{- fail (printf "the value of %s would end up in a ConfigMap; write ${file:/etc/iceveil/secrets/KEY}" (regexFind `[\w.-]+` .)) }}
 {{- end }}
 
 {{- $store := dig "store" "location" "" $config }}
