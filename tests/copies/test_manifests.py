@@ -85,6 +85,19 @@ async def test_a_file_that_later_lost_rows_is_not_announced_again(tmp_path, prox
     assert await proxy.client_ids(copy) == [0, 1, 4]
 
 
+@pytest.mark.parametrize("hidden", [[], [{"id": 3}]], ids=["every row", "every visible row"])
+async def test_a_file_is_not_announced_again_when_its_neighbour_has_lost(tmp_path, proxy, hidden):
+    table = LocalTable(tmp_path / "t", schema_of(id="long"))
+    table.append([{"id": 0}])
+    start = table.snapshot_id
+    table.commit(table.data_file([{"id": 1}]), table.data_file([{"id": 2}, *hidden]))
+    table.commit(table.equality_deletes([{"id": 2}]))
+    table.append([{"id": 4}])
+    copy = proxy.copy(table.table, [keep("id <> 3")])
+    assert sorted(await proxy.as_client(copy, appended(start))) == [1, 2, 4]
+    assert await proxy.client_ids(copy) == [0, 1, 4]
+
+
 async def test_a_name_keeps_its_bytes_when_an_earlier_snapshot_expires(tmp_path, store):
     table, policy = LocalTable(tmp_path / "t", schema_of(id="long", old="long")), [keep("id > 0")]
     table.append([{"id": 1}])

@@ -15,6 +15,7 @@ from iceveil.copies.build import FileStats
 from iceveil.copies.metadata import operation
 from iceveil.copies.reads import Governed
 from iceveil.copies.store.layout import TOMBSTONE
+from iceveil.source import ManifestOrigin
 
 _EXISTING, _ADDED, _DELETED = 0, 1, 2
 _SYNC_MARKER = b"iceveil-manifest"
@@ -31,11 +32,11 @@ class Manifest:
 
 
 def write_manifests(
-    files: Sequence[Governed], snapshot: Json, location: str, schema: str, same_files_in: Callable[[int], bool]
+    files: Sequence[Governed], snapshot: Json, location: str, schema: str, is_as_added: Callable[[ManifestOrigin], bool]
 ) -> Iterator[Manifest]:
     """One manifest for each source manifest with visible rows.
 
-    `same_files_in` tells whether another snapshot's governed files have the same columns as these.
+    `is_as_added` tells whether a source manifest has the same governed files as in the snapshot that added it.
     """
     snapshot_id, sequence_number = snapshot["snapshot-id"], snapshot.get("sequence-number") or 0
     groups = defaultdict(list)
@@ -46,8 +47,7 @@ def write_manifests(
         # An incremental read takes the ADDED entries of every list in its range, once for each manifest path. So a
         # manifest that has changed since the snapshot that added it must not announce its files again.
         keeps_status = origin.added_snapshot_id == snapshot_id or (
-            all(file.source.status == _ADDED and not file.source.deletes for file in group)
-            and same_files_in(origin.added_snapshot_id)
+            all(file.source.status == _ADDED for file in group) and is_as_added(origin)
         )
         entries = [_entry(file, location, keeps_status) for file in group]
         yield _manifest(entries, schema, origin.added_snapshot_id, origin.sequence_number)

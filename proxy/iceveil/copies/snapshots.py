@@ -17,10 +17,10 @@ from iceveil.copies.manifests import Manifest, write_list, write_manifests
 from iceveil.copies.metadata import governed_metadata
 from iceveil.copies.reads import Governed, Read, Reads
 from iceveil.copies.scheduling import Shared
-from iceveil.copies.shapes import shape_of
+from iceveil.copies.shapes import Shape, shape_of
 from iceveil.copies.store import Space, Store, layout
 from iceveil.sealing import Sealer
-from iceveil.source import check_readable
+from iceveil.source import ManifestOrigin, check_readable, list_files
 
 _CACHED_METADATA_BYTES = 16 * 2**20
 
@@ -127,17 +127,8 @@ class Snapshots:
 
     def _publish(self, copy: Copy, name: str, snapshot: Json, files: list[Governed]) -> ManifestList:
         location, shape = self._location(copy), shape_of(copy, snapshot["snapshot-id"])
-        schema_ids = {each["snapshot-id"]: each.get("schema-id") for each in copy.source.table.metadata["snapshots"]}
-        # A snapshot's shape follows from its schema alone, so one snapshot can answer for all with that schema.
-        examples = {schema_id: snapshot_id for snapshot_id, schema_id in schema_ids.items()}
-        has_same_shape = cache(lambda schema_id: shape_of(copy, examples[schema_id]).digest == shape.digest)
-        written = write_manifests(
-            files,
-            snapshot,
-            location,
-            shape.program.output_schema.model_dump_json(),
-            lambda other: other not in schema_ids or has_same_shape(schema_ids[other]),
-        )
+        schema = shape.program.output_schema.model_dump_json()
+        written = write_manifests(files, snapshot, location, schema, _unchanged_in(copy, snapshot, shape))
         manifests = self._reads.each(partial(self._publish_manifest, copy), written)
         content = write_list([(f"{location}/{each}", summary) for each, summary in manifests], snapshot)
         stored = layout.served(copy.id, name)
@@ -157,6 +148,24 @@ class Snapshots:
 def whole_snapshot(copy: Copy, snapshot_id: int) -> Read:
     """The read behind a manifest list."""
     return Read(copy, snapshot_id, snapshot_id, shape_of(copy, snapshot_id))
+
+
+def _unchanged_in(copy: Copy, snapshot: Json, shape: Shape) -> Callable[[ManifestOrigin], bool]:
+    """Tells whether a manifest's governed files in this snapshot are those of the snapshot that added it."""
+    schema_ids = {each["snapshot-id"]: each.get("schema-id") for each in copy.source.table.metadata["snapshots"]}
+    # A snapshot's shape follows from its schema alone, so one snapshot can answer for all with that schema.
+    examples = {schema_id: snapshot_id for snapshot_id, schema_id in schema_ids.items()}
+    has_same_shape = cache(lambda schema_id: shape_of(copy, examples[schema_id]).digest == shape.digest)
+    # From the sources, because a file that has lost its last visible row is no longer among the governed ones.
+    sources = list_files(copy.source, snapshot["snapshot-id"], shape.program.read_schema, shape.program.may_keep)
+    with_deletes = {source.manifest.path for source in sources if source.deletes}
+
+    def is_unchanged(manifest: ManifestOrigin) -> bool:
+        added_by = manifest.added_snapshot_id
+        is_alike = added_by not in schema_ids or has_same_shape(schema_ids[added_by])
+        return is_alike and manifest.path not in with_deletes
+
+    return is_unchanged
 
 
 def _as_listed(copy: Copy, name: str) -> tuple[Copy, Json] | None:
