@@ -1,5 +1,6 @@
 import asyncio
 import time
+from pathlib import Path
 
 import pyarrow as pa
 import pytest
@@ -226,3 +227,31 @@ async def test_a_table_far_too_large_is_refused_after_one_file(three_files, stor
         with pytest.raises(BadRequest, match="max_copy_size"):
             await proxy.plan(copy)
     assert len(builds) == 1
+
+
+async def test_a_path_that_is_imported_again_is_built_again(tmp_path, proxy):
+    table, policy = LocalTable(tmp_path / "t", schema_of(id="long", email="string")), [mask("email", "'***'")]
+    first, second = (table.data_file([{"id": number}], compression="none") for number in (1, 2))
+    assert first.fields["file_size_in_bytes"] == second.fields["file_size_in_bytes"]
+    table.commit(first)
+    assert await proxy.ids(proxy.copy(table.table, policy)) == [1]
+    table.commit(remove=[first.path])
+    path = Path(second.path.removeprefix("file://")).replace(first.path.removeprefix("file://"))
+    table.commit(table.existing_file(path, 1))
+    copy = proxy.copy(table.table, policy)
+    assert await proxy.ids(copy) == await proxy.client_ids(copy) == [2]
+
+
+@pytest.mark.parametrize("new_type", ["long", "string"])
+async def test_a_client_that_loaded_before_a_name_passed_to_another_column_gets_its_own(tmp_path, proxy, new_type):
+    table, policy = LocalTable(tmp_path / "t", schema_of(id="long", n="long")), [keep("id > 0")]
+    table.append([{"id": 1, "n": 10}])
+    table.evolve(schema_of(id="long", n_old="long", n=new_type))
+    table.append([{"id": 2}])
+    copy = proxy.copy(table.table, policy)
+    plan = await proxy.plan(copy, select=["n"])
+    assert {row["n_old"] for rows in await proxy.tables(copy, plan) for row in rows.to_pylist()} == {10, None}
+    assert 1 in await proxy.ids(copy, select=["id"], filter={"type": "not-null", "term": "n"})
+    if new_type == "long":
+        assert await proxy.ids(copy, select=["id"], filter=where("n", "eq", 10)) == [1]
+        assert await proxy.ids(copy, select=["id"], filter=where("n", "eq", 11)) == []

@@ -1,12 +1,14 @@
 """Finds the columns that a scan names, among those that its caller may see."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from threading import Lock
 from typing import Any
 
 import orjson
+from cachetools import LRUCache, cached
 
 from iceveil.api import BadRequest, Json, Table
 from iceveil.policy import Redaction
@@ -30,7 +32,7 @@ class Field:
 class Columns:
     """The visible fields of the schemas that a scan may be written against, the likeliest first."""
 
-    def __init__(self, schemas: Sequence[Json]) -> None:
+    def __init__(self, schemas: Sequence[Json], history: Sequence[Json] = ()) -> None:
         self.top_level: dict[int, str] = {}
         self._by_id: dict[int, set[Field]] = defaultdict(set)
         self._by_name: dict[str, set[Field]] = defaultdict(set)
@@ -38,10 +40,19 @@ class Columns:
         for schema in schemas:
             for column in schema["fields"]:
                 self.top_level.setdefault(column["id"], column["name"])
-                for name, field in _walk(column["name"], column["id"], column["type"], column["id"], repeated=False):
-                    self._by_id[field.id].add(field)
-                    self._by_name[name].add(field)
-                    self._by_folded_name[name.lower()].add(field)
+            for name, field in _named_fields(schema):
+                self._by_id[field.id].add(field)
+                self._by_name[name].add(field)
+                self._by_folded_name[name.lower()].add(field)
+        self._namesakes: dict[int, set[Field]] = defaultdict(set)
+        for name, former_id in {(name, field.id) for schema in history for name, field in _named_fields(schema)}:
+            for field in self._by_name.get(name, ()):
+                if field.id != former_id:
+                    self._namesakes[field.id].update(self._by_id.get(former_id, ()))
+
+    def namesakes(self, field: Field) -> set[Field]:
+        """The other fields that have borne this one's name. A client that loaded the table earlier may mean them."""
+        return self._namesakes.get(field.id, set())
 
     def find(self, reference: str | int, case_sensitive: bool) -> set[Field]:
         """Every field that a name or id could mean; none for a metadata column."""
@@ -59,7 +70,8 @@ class Columns:
         """The top-level columns that hold the named fields."""
         if select is None or "*" in select:
             return set(self.top_level)
-        return {field.top_id for name in select for field in self.find(name, case_sensitive)}
+        named = {field for name in select for field in self.find(name, case_sensitive)}
+        return {field.top_id for field in named.union(*map(self.namesakes, named))}
 
 
 def columns_of(table: Table, redaction: Redaction, snapshot_id: int | None) -> Columns:
@@ -67,12 +79,22 @@ def columns_of(table: Table, redaction: Redaction, snapshot_id: int | None) -> C
     schemas = [table.schema]
     if snapshot_id is not None and (snapshot := resolve_snapshot(table, snapshot_id)):
         schemas += [each for each in table.schemas if each.get("schema-id") == snapshot.get("schema-id")]
-    return _columns(redaction, orjson.dumps(schemas))
+    return _columns(redaction, schemas, [each for each in table.schemas if each not in schemas])
 
 
-@lru_cache(maxsize=256)
-def _columns(redaction: Redaction, schemas: bytes) -> Columns:
-    return Columns([redaction.visible_schema(schema) for schema in orjson.loads(schemas)])
+def _columns_key(redaction: Redaction, *schemas: list[Json]) -> tuple[Redaction, bytes]:
+    return redaction, hashlib.sha256(orjson.dumps(schemas)).digest()
+
+
+@cached(LRUCache(256), key=_columns_key, lock=Lock())
+def _columns(redaction: Redaction, schemas: list[Json], history: list[Json]) -> Columns:
+    # Only visible fields become namesakes, so the history needs no redaction.
+    return Columns([redaction.visible_schema(schema) for schema in schemas], history)
+
+
+def _named_fields(schema: Json) -> Iterator[tuple[str, Field]]:
+    for column in schema["fields"]:
+        yield from _walk(column["name"], column["id"], column["type"], column["id"], repeated=False)
 
 
 def _walk(name: str, field_id: int, kind: Any, top_id: int, *, repeated: bool) -> Iterator[tuple[str, Field]]:

@@ -180,7 +180,8 @@ class Files:
 
 def _key(recipe: str, shape: Shape, file: SourceFile, deleted: str) -> str:
     # Once for each file of every plan, where an HMAC took a quarter of the time.
-    identity = f"{shape.digest} {deleted} {file.size} {file.path}".encode()
+    # The snapshot that added the file counts, since a path can be removed, written over and imported again.
+    identity = f"{shape.digest} {deleted} {file.snapshot_id} {file.size} {file.path}".encode()
     return hashlib.blake2b(identity, key=recipe.encode(), digest_size=16).hexdigest()
 
 

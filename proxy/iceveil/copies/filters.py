@@ -1,7 +1,7 @@
 """Reads a caller's filter, in any of the JSON forms that clients send, into a small tree without NOT."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from iceveil.api import Json
@@ -85,6 +85,23 @@ def rewrite(node: Filter, change: Callable[[Predicate | Unread], Filter]) -> Fil
     if isinstance(node, Junction):
         return join(node.needs_all, [rewrite(part, change) for part in node.parts])
     return node if isinstance(node, bool) else change(node)
+
+
+def with_namesakes(node: Filter, columns: Columns) -> Filter:
+    """A filter that matches whichever column a name meant when the client loaded the table."""
+
+    def widen(leaf: Predicate | Unread) -> Filter:
+        if isinstance(leaf, Unread):
+            return Unread(leaf.fields and leaf.fields.union(*map(columns.namesakes, leaf.fields)))
+        others = sorted(columns.namesakes(leaf.field), key=lambda field: field.id)
+        if any(other.type != leaf.field.type for other in others):
+            return Unread(frozenset({leaf.field, *others}))
+        return Junction(False, (leaf, *(replace(leaf, field=other) for other in others))) if others else leaf
+
+    # Unlike `rewrite`, this folds nothing away: the client still reads every column that its filter names.
+    if isinstance(node, Junction):
+        return Junction(node.needs_all, tuple(with_namesakes(part, columns) for part in node.parts))
+    return node if isinstance(node, bool) else widen(node)
 
 
 def leaves(node: Filter) -> Iterator[Predicate | Unread]:

@@ -7,7 +7,7 @@ from pyiceberg.schema import Schema
 
 from iceveil.api import BadRequest, Table
 from iceveil.copies.columns import columns_of
-from iceveil.copies.filters import Filter, Unread, columns_read, leaves, read_filter
+from iceveil.copies.filters import Filter, Unread, columns_read, leaves, read_filter, with_namesakes
 from iceveil.copies.pruning import to_iceberg
 from iceveil.copies.scan import Scan
 from iceveil.policy import NO_REDACTION, Redaction
@@ -26,7 +26,7 @@ class Query:
 def bind(table: Table, redaction: Redaction, scan: Scan) -> Query:
     """A hidden column is the same BadRequest as one that does not exist."""
     columns = columns_of(table, redaction, scan.as_of)
-    condition = read_filter(scan.filter, columns, scan.case_sensitive)
+    condition = with_namesakes(read_filter(scan.filter, columns, scan.case_sensitive), columns)
     read = columns.selected(scan.select, scan.case_sensitive) | columns_read(condition, columns)
     return Query(tuple(column for column in columns.top_level.items() if column[0] in read), condition)
 
@@ -38,7 +38,7 @@ def selected_fields(table: Table, redaction: Redaction, scan: Scan) -> list[tupl
 
 def source_filter(table: Table, scan: Scan) -> tuple[Schema, BooleanExpression]:
     """The schema and filter with which to plan an exempt caller's source files."""
-    condition = bind(table, NO_REDACTION, scan).filter
+    condition = read_filter(scan.filter, columns_of(table, NO_REDACTION, scan.as_of), scan.case_sensitive)
     metadata = table.metadata
     specs = [spec["fields"] for spec in metadata.get("partition-specs", ())] or [metadata.get("partition-spec", ())]
     partitioned_by = set.intersection(*({field.get("source-id") for field in spec} for spec in specs))

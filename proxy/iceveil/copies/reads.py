@@ -258,7 +258,7 @@ class Reads:
             origin = Origin(self._files.source_digest(source), live_in, read.as_of, column_ids)
             return self._files.build(read.copy, source, read.shape, origin, partial(may_match, read.filter))
 
-        key = read.copy.id, read.shape.digest, source.path, source.deletes
+        key = read.copy.id, read.shape.digest, source.path, source.snapshot_id, source.deletes
         return await self._builds.join(key, lambda: self._queue.run(caller, build))
 
     def _trace(self, copy: Copy, origin: Origin) -> tuple[Read, SourceFile] | None:
