@@ -1,7 +1,9 @@
 """Cold plans against plain rewrites, and what a commit or a narrow query costs."""
 
+import os
 import shutil
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import duckdb
@@ -9,7 +11,7 @@ import polars as pl
 
 from tests.benchmarks.figures import Figure, medians, seconds
 from tests.benchmarks.rig import FILES, FILTER, MASKS, Rig, count, free_disk, stranger, whole_plan
-from tests.benchmarks.workload import KEPT_REGIONS, NUMERIC_COLUMNS, add_files, add_links
+from tests.benchmarks.workload import KEPT_REGIONS, NUMERIC_COLUMNS, ROW_FILTER, add_files, add_links, local_path
 from tests.support.deployment import Deployment, Http
 
 _KEPT = pl.col("region").is_in(KEPT_REGIONS)
@@ -30,25 +32,20 @@ def checksum(rows: pl.LazyFrame) -> tuple:
 def cold_plans(rig: Rig) -> Iterator[Figure]:
     paths, out = rig.paths, rig.new_folder()
 
-    def rewrite(one_file) -> float:
+    expected = {filtered: checksum(governed(paths, "********", filtered=filtered)) for filtered in (False, True)}
+
+    def rewrite(one_file, *, filtered: bool = False, at_once: int = 1) -> float:
         out.mkdir()
-        took = seconds(lambda: [one_file(path, out / path.name) for path in paths])
+        with ThreadPoolExecutor(at_once) as pool:
+            took = seconds(lambda: list(pool.map(lambda path: one_file(path, out / path.name, filtered), paths)))
+        assert checksum(pl.scan_parquet(out)) == expected[filtered]
         shutil.rmtree(out)
         return took
 
-    def with_duckdb(path: Path, target: Path) -> None:
-        masked = f"SELECT * REPLACE ('********' AS email, right(card, 4) AS card) FROM '{path}'"
-        duckdb.sql(f"COPY ({masked}) TO '{target}' (COMPRESSION zstd)")
-
-    def with_polars(filtered: bool):
-        return lambda path, target: governed([path], "********", filtered=filtered).sink_parquet(
-            target, compression="zstd"
-        )
-
     def plan(proxy: Deployment, role: str) -> float:
-        http = stranger(proxy, role)
-        took = seconds(lambda: whole_plan(http, "bench.customers"))
-        served = pl.scan_parquet(_stored(proxy, whole_plan(http, "bench.customers")))
+        http, files = stranger(proxy, role), []
+        took = seconds(lambda: files.extend(whole_plan(http, "bench.customers")))
+        served = pl.scan_parquet(_stored(proxy, files))
         assert checksum(served) == checksum(governed(paths, http.constant, filtered=role == FILTER))
         free_disk(proxy)
         return took
@@ -57,26 +54,39 @@ def cold_plans(rig: Rig) -> Iterator[Figure]:
         took = medians(
             rig.runs,
             lambda: {
-                "duckdb": rewrite(with_duckdb),
                 "masks": plan(proxy, MASKS),
-                "polars masks": rewrite(with_polars(False)),
                 "filter": plan(proxy, FILTER),
-                "polars filter": rewrite(with_polars(True)),
+                "duckdb": rewrite(_with_duckdb),
+                "polars masks": rewrite(_with_polars),
+                "polars filter": rewrite(_with_polars, filtered=True),
+                "duckdb at once": rewrite(_with_duckdb, at_once=os.cpu_count()),
+                "polars at once": rewrite(_with_polars, at_once=os.cpu_count()),
             },
         )
     yield Figure("Cold plan, masks / DuckDB rewrite", took["masks"], took["duckdb"], "s", "≤ 0.125")
     yield Figure("Cold plan, masks / Polars rewrite", took["masks"], took["polars masks"], "s", "≤ 0.333")
     yield Figure("Cold plan, filter / Polars rewrite", took["filter"], took["polars filter"], "s", "≤ 1")
+    yield Figure("Cold plan, masks / DuckDB, a file per core", took["masks"], took["duckdb at once"], "s")
+    yield Figure("Cold plan, masks / Polars, a file per core", took["masks"], took["polars at once"], "s")
+
+
+def _with_duckdb(path: Path, target: Path, filtered: bool) -> None:
+    masked = f"SELECT * REPLACE ('********' AS email, right(card, 4) AS card) FROM '{path}'"
+    duckdb.cursor().sql(f"COPY ({masked} WHERE {ROW_FILTER if filtered else 'true'}) TO '{target}' (COMPRESSION zstd)")
+
+
+def _with_polars(path: Path, target: Path, filtered: bool) -> None:
+    governed([path], "********", filtered=filtered).sink_parquet(target, compression="zstd")
 
 
 def partial_plans(rig: Rig) -> Iterator[Figure]:
     kept = pl.scan_parquet(rig.paths).filter(_KEPT).select("id").collect()["id"]
     first_file = {"type": "lt", "term": "id", "value": rig.rows // FILES}
 
-    def plan(http: Http, table: str, rows: int | None = None, **request) -> float:
+    def plan(http: Http, table: str, rows: int, **request) -> float:
         files = []
         took = seconds(lambda: files.extend(whole_plan(http, table, **request)))
-        assert count(files) == rows if rows else count(files) > len(kept)
+        assert count(files) == rows
         return took
 
     def one_round(proxy: Deployment) -> dict[str, float]:
@@ -91,9 +101,10 @@ def partial_plans(rig: Rig) -> Iterator[Figure]:
         plan(http, "bench.growing", len(kept) - 100)
         took["rebuilt"] = proxy.metric("iceveil_builds_total") - builds
 
-        add_files(table, rig.rows, rig.rows // 100, 1)
+        [added] = add_files(table, rig.rows, rig.rows // 100, 1)
+        more = pl.read_parquet(local_path(added)).filter(_KEPT).height
         rig.publish("bench.growing", table)
-        took["append"] = plan(http, "bench.growing")
+        took["append"] = plan(http, "bench.growing", len(kept) - 100 + more)
         in_first = (kept < first_file["value"]).sum()
         took["one file"] = plan(stranger(proxy, FILTER), "bench.customers", in_first, filter=first_file)
         took["two columns"] = plan(stranger(proxy, FILTER), "bench.customers", len(kept), select=NUMERIC_COLUMNS)

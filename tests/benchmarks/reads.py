@@ -10,7 +10,7 @@ from pyiceberg.catalog.rest import RestCatalog
 
 from tests.benchmarks.builds import checksum, governed
 from tests.benchmarks.figures import Figure, medians, seconds
-from tests.benchmarks.rig import MASKS, Rig, free_disk, stranger
+from tests.benchmarks.rig import FILES, MASKS, Rig, free_disk, stranger
 from tests.benchmarks.workload import SCHEMA
 from tests.interop.stack.iceberg_rest import iceberg_rest_server
 from tests.interop.stack.minio import minio_server
@@ -26,7 +26,9 @@ def latencies(url: str, method: str, path: str, token: str, until) -> list[float
     def ask() -> None:
         connection.request(method, f"/v1/{path}", headers={"Authorization": f"Bearer {token}"})
         response = connection.getresponse()
-        assert (response.status, response.read()[:1]) == (200, b"{")
+        assert response.read().count(b'"file-path"' if method == "POST" else b'"table-uuid"') == (
+            FILES if method == "POST" else 1
+        )
 
     took: list[float] = []
     while not until(len(took)):

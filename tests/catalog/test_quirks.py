@@ -148,9 +148,10 @@ def test_the_catalogs_pages_are_refilled_with_visible_names_only(lake):
         (lambda: web.json_response({"error": {"message": SECRET}}), 503),
         (lambda: web.Response(status=307, headers={"Location": "http://127.0.0.1:1/"}), 502),
         (lambda: error(500, message=f"cannot read {SECRET}"), 500),
+        (lambda: error(404, "NotFoundException", f"no file {SECRET}"), 404),
         (lambda: error(419), 503),
     ],
-    ids=["html error", "html success", "error body", "redirect", "source path", "expired"],
+    ids=["html error", "html success", "error body", "redirect", "source path", "lost file", "expired"],
 )
 def test_an_odd_answer_becomes_an_error_in_icebergs_shape(lake, answer, status):
     async def odd(seen, forward):

@@ -177,7 +177,7 @@ def test_keys_do_not_follow_a_name_to_the_table_that_replaces_it(lake):
     loaded = rae.load("lake.replaced")
     lake.catalog.sql.drop_table("lake.replaced")
     lake.catalog.sql.create_table("lake.replaced", people(1).schema).append(people(1))
-    assert s3(loaded["config"], loaded["metadata"]["snapshots"][0]["manifest-list"]).status_code == 400
+    assert s3(loaded["config"], loaded["metadata"]["snapshots"][0]["manifest-list"]).status_code == 403
     assert column(lake.client("rae", RESTRICTED), "lake.replaced", "id") == [1]
 
 

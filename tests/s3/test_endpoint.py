@@ -1,9 +1,12 @@
+import io
 import time
 
+import fastavro
 import pytest
 import requests
+from fastavro.schema import UnknownType
 
-from tests.support.deployment import s3
+from tests.support.deployment import s3, table_path
 from tests.support.lake import story_lake
 from tests.support.story import RESTRICTED, story_policies
 
@@ -107,6 +110,23 @@ def test_keys_expire_survive_a_rotated_secret_and_work_under_a_public_path(tmp_p
         under_path = {"s3.endpoint": f"{lake.url}/lake/"}
         assert s3(keys | under_path, file["file-path"]).ok
         assert s3(loaded["config"] | under_path, loaded["metadata"]["snapshots"][0]["manifest-list"]).ok
+        plan_id = lake.http("rae", RESTRICTED).plan("demo.regions")["plan-id"]
         short_lived, file = planned(lake, "demo.regions")
         time.sleep(0.02)
         refused(s3(short_lived, file["file-path"]), 400, "ExpiredToken")
+        rae = lake.http("rae", RESTRICTED)
+        assert rae.get(table_path("demo.regions", "plan", plan_id)).status_code == 404
+        assert rae.get(table_path("demo.regions", "credentials"), params={"planId": plan_id}).ok
+
+
+def test_the_refusal_of_too_large_a_copy_reaches_clients_that_would_not_show_an_error(tmp_path_factory):
+    with story_lake(tmp_path_factory, story_policies(), {"store": {"max_copy_size": 10}}) as lake:
+        with pytest.raises(OSError, match=r"scan planning.*iceveil warm"):
+            lake.client("rae", RESTRICTED).load_table("demo.regions").scan().to_arrow()
+        loaded = lake.http("rae", RESTRICTED).load("demo.regions")
+        manifest_list = loaded["metadata"]["snapshots"][0]["manifest-list"]
+        as_duckdb = s3(loaded["config"], manifest_list, headers={"User-Agent": "duckdb/v1.5.5"})
+        with pytest.raises(UnknownType, match="iceveil warm"):
+            list(fastavro.reader(io.BytesIO(as_duckdb.content)))
+        assert {record["status"] for record in lake.audit(event="ReadManifestList")} == {400}
+        assert s3(loaded["config"] | {"s3.secret-access-key": "wrong"}, manifest_list, "HEAD").status_code == 403

@@ -52,7 +52,10 @@ def test_workers_share_the_port_the_metrics_the_trail_and_the_builds_and_a_dead_
 
         lake.process.send_signal(signal.SIGHUP)
         eventually(lambda: lake.metric("iceveil_reloads_total") == 2)
+        lake.write("policies.yaml", "masks: [")
         os.kill(min(worker_ids(lake)), signal.SIGKILL)
+        eventually(lambda: "ended with status 2" in lake.log(), 90)
+        lake.write("policies.yaml", story_policies())
         eventually(lambda: has_workers(3), 90)
         assert column(lake.client("rae", RESTRICTED), "demo.regions", "id") == [1, 2, 4]
         assert lake.stop() == 0
@@ -88,6 +91,27 @@ def test_sigterm_goes_unready_finishes_what_was_accepted_and_records_it(tmp_path
         assert lake.process.wait(60) == 0
         assert len(lake.audit(status=200)) == 3
         assert all(json.loads(line)["level"] == "info" for line in lake.log().splitlines())
+
+
+def test_a_request_that_outlasts_the_shutdown_gets_an_answer_and_a_record(tmp_path_factory):
+    async def stuck(seen, forward):
+        await asyncio.sleep(3600 if seen.method == "POST" or "user_info" in seen.path else 0)
+        return await forward()
+
+    with (
+        story_lake(tmp_path_factory, story_policies(), {"shutdown": {"timeout": "100ms"}}) as lake,
+        ThreadPoolExecutor() as pool,
+    ):
+        lake.catalog.hook = stuck
+        fay = lake.http("fay", FULL)
+        read, write = pool.submit(fay.get, table_path("demo.user_info")), pool.submit(fay.commit, "demo.regions")
+        eventually(lambda: lake.catalog.writes() and any("user_info" in seen.path for seen in lake.catalog.calls))
+        assert lake.stop() == 0
+        assert (read.result().status_code, write.result().json()["error"]["type"]) == (
+            503,
+            "CommitStateUnknownException",
+        )
+        assert sorted(record["status"] for record in lake.audit(phase="result")) == [502, 503]
 
 
 @pytest.fixture

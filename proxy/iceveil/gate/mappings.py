@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 
 import pyarrow as pa
-from cachetools import LRUCache
+from cachetools import LRUCache, cachedmethod
 
 from iceveil.api import Resource
 from iceveil.catalog.tables import Tables
@@ -18,7 +18,7 @@ _CACHE_BYTES = 256 << 20
 class Mappings:
     def __init__(self, tables: Tables) -> None:
         self._tables = tables
-        self._lock = threading.Lock()
+        self._reading = threading.Condition()
         self._rows: LRUCache[tuple[str, tuple[str, ...]], pa.Table] = LRUCache(
             _CACHE_BYTES, lambda rows: rows.nbytes + 1
         )
@@ -36,12 +36,10 @@ class Mappings:
             version, file_schema(table, None), partial(self._read, self._tables.source(loaded), version)
         )
 
+    @cachedmethod(
+        lambda self: self._rows,
+        key=lambda self, source, version, columns: (version, tuple(columns)),
+        condition=lambda self: self._reading,
+    )
     def _read(self, source: Source, version: str, columns: Sequence[str]) -> pa.Table:
-        key = (version, tuple(columns))
-        with self._lock:
-            rows = self._rows.get(key)
-            if rows is None:
-                rows = read_table(source, columns)
-                if rows.nbytes < _CACHE_BYTES:
-                    self._rows[key] = rows
-            return rows
+        return read_table(source, columns)

@@ -93,7 +93,8 @@ class ReadGate:
 
 
 def failed_load(reply: Reply, verdict: Verdict, signer: Signer) -> Refusal:
-    if reply.status == 404:
+    # NotFoundException is about a file: the table exists.
+    if reply.status == 404 and reply.refusal().error_type != "NotFoundException":
         return missing(verdict.resource)
     # Other text may name source files, so it is only for a writer of a table with no policy.
     is_about_the_caller = isinstance(signer, CallersToken) and reply.status in (401, 403, 419)

@@ -33,10 +33,12 @@ class Stash:
             claims = {"owner": claims["owner"], "note": note}
         return issue_ticket(self.sealer, purpose, claims, time.time() + self.lifetime)
 
-    async def get(self, purpose: str, caller: Caller, resource: Resource, reference: str) -> dict[str, Any] | None:
+    async def get(
+        self, purpose: str, caller: Caller, resource: Resource, reference: str, *, at_any_age: bool = False
+    ) -> dict[str, Any] | None:
         """None if it is another's, altered or expired."""
         claims = open_ticket(self.sealer, purpose, reference)
-        if claims is None or claims["owner"] != _owner(caller, resource) or has_expired(claims):
+        if claims is None or claims["owner"] != _owner(caller, resource) or (has_expired(claims) and not at_any_age):
             return None
         if "value" in claims:
             return dict(json.loads(claims["value"]))

@@ -95,7 +95,7 @@ class CatalogApi:
         finally:
             _name_the_target(call)
 
-    def refuse(self, refusal: Refusal, entry: Entry) -> web.Response:
+    def refuse(self, request: web.BaseRequest, refusal: Refusal, entry: Entry) -> web.Response:
         if entry.operation == Operation.GetToken.name:
             return oauth_error_response(refusal, entry.query_id)
         # Java repeats any request that is told to retry, a commit included.

@@ -15,8 +15,8 @@ from iceveil.gate.gate import Gate
 from iceveil.gate.identities import ACCESS_TOKEN_PREFIX, RoleNotHeld
 from iceveil.gate.sessions import Session
 from iceveil.rest.bodies import read_body
-from iceveil.rest.responses import explained, json_response
-from iceveil.telemetry.audit import Entry
+from iceveil.rest.responses import json_response
+from iceveil.telemetry.audit import Entry, explained
 
 USER_NAME_TOKEN = "urn:iceveil:params:oauth:token-type:user"
 

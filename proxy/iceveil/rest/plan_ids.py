@@ -18,12 +18,12 @@ async def issue_task(call: Call, permit: Permit, task: Json) -> str:
     return await _issue("plan task", call, permit, task)
 
 
-async def open_plan(call: Call, permit: Permit, plan_id: str) -> dict[str, Any]:
-    return await _open("plan", "NoSuchPlanIdException", call, permit, plan_id)
+async def open_plan(call: Call, permit: Permit, plan_id: str, *, at_any_age: bool = False) -> dict[str, Any]:
+    return await _open("plan", "NoSuchPlanIdException", call, permit, plan_id, at_any_age)
 
 
 async def open_task(call: Call, permit: Permit, token: str) -> dict[str, Any]:
-    return await _open("plan task", "NoSuchPlanTaskException", call, permit, token)
+    return await _open("plan task", "NoSuchPlanTaskException", call, permit, token, False)
 
 
 def _binding(permit: Permit) -> list[str]:
@@ -38,8 +38,10 @@ async def _issue(purpose: str, call: Call, permit: Permit, value: Json) -> str:
     )
 
 
-async def _open(purpose: str, error_type: str, call: Call, permit: Permit, reference: str) -> dict[str, Any]:
-    value = await call.gate.stash.get(purpose, call.caller, permit.resource, reference)
+async def _open(
+    purpose: str, error_type: str, call: Call, permit: Permit, reference: str, at_any_age: bool
+) -> dict[str, Any]:
+    value = await call.gate.stash.get(purpose, call.caller, permit.resource, reference, at_any_age=at_any_age)
     if value is None:
         raise NotFound(f"There is no such {purpose} of yours for this table, or it has expired", error_type)
     call.caller.entry.properties["plan_id"] = value["began"]

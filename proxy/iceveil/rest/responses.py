@@ -6,6 +6,7 @@ from aiohttp import web
 from iceveil.api import Json, Refusal
 from iceveil.catalog.errors import CatalogRefusal, NotFound
 from iceveil.catalog.reply import Reply
+from iceveil.telemetry.audit import explained
 
 _JSON = {"Content-Type": "application/json", "Cache-Control": "private, no-store"}
 
@@ -27,10 +28,6 @@ def relayed(reply: Reply) -> web.Response:
     if not reply.ok:
         raise reply.refusal()
     return raw_response(reply.body, reply.status) if reply.body else web.Response(status=reply.status)
-
-
-def explained(refusal: Refusal, query_id: str) -> str:
-    return f"{refusal.message} (query_id {query_id})"
 
 
 def error_response(refusal: Refusal, query_id: str, *, may_retry: bool) -> web.Response:

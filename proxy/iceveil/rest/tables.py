@@ -37,7 +37,8 @@ async def load_table(call: Call) -> web.Response:
 async def load_credentials(call: Call) -> web.Response:
     permit = await call.gate.read.table(call.caller, call.target, needs_keys=True)
     plan_id = call.query("planId")
-    plan = await open_plan(call, permit, plan_id) if plan_id else {}
+    # A query that outlives its keys has outlived its plan id too.
+    plan = await open_plan(call, permit, plan_id, at_any_age=True) if plan_id else {}
     if isinstance(permit, Governed):
         access = await governed_access(call, permit, for_plan=bool(plan))
         return json_response({"storage-credentials": as_credentials(permit, access)})

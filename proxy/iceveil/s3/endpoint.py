@@ -13,9 +13,9 @@ from iceveil.gate.gate import Gate
 from iceveil.gate.permits import Governed, Passage
 from iceveil.gate.storage_keys import StorageKey, open_key
 from iceveil.s3 import sigv4
-from iceveil.s3.errors import S3Refusal, error_response
+from iceveil.s3.errors import REFUSED_LIST_SIZE, S3Refusal, disguised_refusal, error_response
 from iceveil.s3.objects import ObjectResponse
-from iceveil.telemetry.audit import Entry
+from iceveil.telemetry.audit import Entry, explained
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,20 +46,24 @@ class S3Endpoint:
         if entry.operation == "ListObjects" or not path.startswith(prefix):
             raise Refusal(f"These keys only read the governed files of {permit.resource}, by name")
         name = path.removeprefix(prefix)
+        if is_list := entry.operation == "ReadManifestList":
+            entry.properties["snapshot_id"] = Copies.manifest_list_snapshot(name)
+            entry.accessed[-1]["columns"] = permit.columns()
         stored = await permit.open(key.copy_id, name)
         if stored is None:
             raise S3Refusal(404, "NoSuchKey", "There is no such governed file, or it has expired; load the table again")
         response = ObjectResponse(request, stored, self._gate.settings.limits.client_timeout)
-        if entry.operation == "ReadManifestList":
-            entry.properties["snapshot_id"] = Copies.manifest_list_snapshot(name)
-            entry.accessed[-1]["columns"] = permit.columns()
-            entry.once_per = (key.id, name)
-        else:
-            entry.is_recorded = False
+        entry.is_recorded, entry.once_per = is_list, (key.id, name)
         return response
 
-    def refuse(self, refusal: Refusal, entry: Entry) -> web.Response:
-        return error_response(refusal, entry.query_id, on_manifest_list=entry.operation == "ReadManifestList")
+    def refuse(self, request: web.BaseRequest, refusal: Refusal, entry: Entry) -> web.Response:
+        text = explained(refusal, entry.query_id)
+        if entry.operation != "ReadManifestList":
+            return error_response(refusal, text)
+        response = error_response(refusal, text, REFUSED_LIST_SIZE)
+        entry.status = response.status
+        disguised = disguised_refusal(request, text, is_authorised="snapshot_id" in entry.properties)
+        return response if disguised is None else disguised
 
     def _authenticate(self, request: web.BaseRequest, path: str, entry: Entry) -> StorageKey:
         signature = sigv4.parse_signature(",".join(request.headers.getall("Authorization", ())))

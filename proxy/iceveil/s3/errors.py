@@ -1,11 +1,17 @@
 """Refusals in S3's shape."""
 
+import io
 import re
 from xml.sax.saxutils import escape
 
+import fastavro
+import orjson
 from aiohttp import web
 
 from iceveil.api import Refusal
+
+# PyArrow finds the message of a failed GET only if the document is exactly as long as HEAD said.
+REFUSED_LIST_SIZE = 4096
 
 _CODES = {400: "InvalidRequest", 500: "InternalError", 503: "SlowDown"}
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f]")
@@ -17,17 +23,30 @@ class S3Refusal(Refusal):
         self.status, self.error_type = status, code
 
 
-def error_response(refusal: Refusal, query_id: str, *, on_manifest_list: bool) -> web.Response:
+def error_response(refusal: Refusal, text: str, size: int = 0) -> web.Response:
+    """The document is padded to `size`."""
     if isinstance(refusal, S3Refusal):
         status, code = refusal.status, refusal.error_type
     else:
         status = refusal.status if refusal.status in _CODES else 503 if refusal.status > 500 else 403
         code = _CODES.get(status, "AccessDenied")
-    if on_manifest_list and status in (403, 404):
-        # DuckDB takes either as a sign to load the table again, and hangs.
-        status = 400
-    message = escape(_NOT_IN_XML.sub("?", f"{refusal.message} (query_id {query_id})"))
-    error = f"<Error><Code>{code}</Code><Message>{message}</Message></Error>"
+    error = f"<Error><Code>{code}</Code><Message>{escape(_NOT_IN_XML.sub('?', text))}</Message></Error>"
     headers = {"Retry-After": "2"} if status == 503 else {}
-    text = '<?xml version="1.0" encoding="UTF-8"?>' + error
-    return web.Response(status=status, text=text, content_type="application/xml", headers=headers)
+    document = '<?xml version="1.0" encoding="UTF-8"?>' + error
+    return web.Response(
+        status=status, body=document.encode().ljust(size), content_type="application/xml", headers=headers
+    )
+
+
+def disguised_refusal(request: web.BaseRequest, text: str, *, is_authorised: bool) -> web.Response | None:
+    """For a refused manifest list, a success that makes this client fail with the reason, where an error would not."""
+    if request.method == "HEAD":
+        # An answer to HEAD has no body. The GET that follows is refused, and has one.
+        return web.Response(body=bytes(REFUSED_LIST_SIZE)) if is_authorised else None
+    if not request.headers.get("User-Agent", "").startswith("duckdb/"):
+        return None
+    # DuckDB deadlocks on an error status here. It prints this header's unknown type; no reader takes it for data.
+    header = io.BytesIO()
+    schema = orjson.dumps({"type": f"{text}. Reconnect before you try again"})
+    fastavro.schemaless_writer(header, {"type": "map", "values": "bytes"}, {"avro.schema": schema})
+    return web.Response(body=b"Obj\x01" + header.getvalue() + bytes(16), headers={"Cache-Control": "no-store"})

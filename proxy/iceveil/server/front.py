@@ -1,17 +1,18 @@
 """The one path of every request on the data port: answer or refuse, audit, measure, and only then respond."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Sequence
 from functools import cache
 from ipaddress import IPv4Network, IPv6Network, ip_address
-from typing import Protocol
+from typing import Any, Protocol
 from urllib.parse import urlsplit
 
 from aiohttp import web
 from prometheus_client import Counter, Histogram
 
-from iceveil.api import Refusal
+from iceveil.api import Refusal, Unavailable
 from iceveil.catalog.errors import CatalogRefusal, OutcomeUnknown
 from iceveil.gate.gate import Gate
 from iceveil.rest.api import CatalogApi
@@ -31,7 +32,7 @@ _DENIALS = (401, 403, 429)
 class Service(Protocol):
     async def handle(self, request: web.BaseRequest, path: str, entry: Entry) -> web.StreamResponse: ...
 
-    def refuse(self, refusal: Refusal, entry: Entry) -> web.Response: ...
+    def refuse(self, request: web.BaseRequest, refusal: Refusal, entry: Entry) -> web.Response: ...
 
 
 class InternalError(Refusal):
@@ -45,8 +46,19 @@ class Front:
         self._api, self._s3 = CatalogApi(gate), S3Endpoint(gate)
         self._base_path = urlsplit(gate.settings.base_url).path
         self._bucket_path = f"/{bucket}/"
-        self.in_flight = 0
+        self._answering: set[asyncio.Task[Any] | None] = set()
+        self._is_cut_off = False
         self.is_draining = False
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._answering)
+
+    def cut_off(self) -> None:
+        """Refuse the requests that are still being worked on, so that each gets an answer and a record."""
+        self._is_cut_off = True
+        for task in filter(None, self._answering):
+            task.cancel()
 
     async def __call__(self, request: web.BaseRequest) -> web.StreamResponse:
         started = time.perf_counter()
@@ -55,15 +67,19 @@ class Front:
         if self._base_path and path.startswith(self._base_path + "/"):
             path = path.removeprefix(self._base_path)
         service: Service = self._s3 if self._is_for_storage(request, path) else self._api
-        self.in_flight += 1
         try:
-            response = await self._audited(service, entry, await self._answer(service, request, path, entry))
-        finally:
-            self.in_flight -= 1
+            response = await self._answer(service, request, path, entry)
+        except Refusal as refusal:
+            response = service.refuse(request, _noted(entry, refusal), entry)
+        try:
+            await self._audit.conclude(entry, entry.status or response.status)
+        except Refusal as refusal:
+            entry.outcome = "error"
+            response = service.refuse(request, _unless_forwarded(entry, refusal, "its result cannot be audited"), entry)
         response.headers["X-Iceveil-Query-Id"] = entry.query_id
         if self.is_draining:
             response.force_close()
-        requests, responses, duration = _meters(entry.operation, entry.outcome, response.status)
+        requests, responses, duration = _meters(entry.operation, entry.outcome, entry.status or response.status)
         requests.inc()
         responses.inc()
         duration.observe(time.perf_counter() - started)
@@ -85,26 +101,29 @@ class Front:
         return not path.startswith("/v1/") and request.headers.get("Authorization", "").startswith("AWS4-")
 
     async def _answer(self, service: Service, request: web.BaseRequest, path: str, entry: Entry) -> web.StreamResponse:
+        """Whatever goes wrong is raised as a refusal."""
+        self._answering.add(task := asyncio.current_task())
         try:
             return await service.handle(request, path, entry)
-        except Refusal as refusal:
-            return _refused(service, entry, refusal)
+        except Refusal:
+            raise
+        except asyncio.CancelledError:
+            if not (self._is_cut_off and task):
+                raise
+            task.uncancel()
+            raise _unless_forwarded(
+                entry, Unavailable("iceveil is stopping; try again"), "iceveil is stopping"
+            ) from None
         except Exception:
             log.exception("%s failed", entry.operation)
-            if entry.has_intent:
-                return _refused(service, entry, OutcomeUnknown("iceveil failed, and the change may have been applied"))
-            return _refused(service, entry, InternalError("iceveil failed; its log has the cause under this query_id"))
+            failure = InternalError("iceveil failed; its log has the cause under this query_id")
+            raise _unless_forwarded(entry, failure, "iceveil failed") from None
+        finally:
+            self._answering.discard(task)
 
-    async def _audited(self, service: Service, entry: Entry, response: web.StreamResponse) -> web.StreamResponse:
-        try:
-            await self._audit.conclude(entry, response.status)
-        except Refusal as refusal:
-            entry.outcome = "error"
-            if entry.has_intent:
-                unknown = OutcomeUnknown("The change may have been applied, but its result cannot be audited")
-                return service.refuse(unknown, entry)
-            return service.refuse(refusal, entry)
-        return response
+
+def _unless_forwarded(entry: Entry, refusal: Refusal, cause: str) -> Refusal:
+    return OutcomeUnknown(f"The change may have been applied, but {cause}") if entry.has_intent else refusal
 
 
 @cache
@@ -112,7 +131,7 @@ def _meters(operation: str, outcome: str, status: int) -> tuple[Counter, Counter
     return _REQUESTS.labels(operation, outcome), _RESPONSES.labels(operation, status), _DURATION.labels(operation)
 
 
-def _refused(service: Service, entry: Entry, refusal: Refusal) -> web.Response:
+def _noted(entry: Entry, refusal: Refusal) -> Refusal:
     refusal.message = _as_text(refusal.message)
     # The catalog's own text may quote a filter or a cell.
     reason = f"The catalog answered {refusal.error_type}" if isinstance(refusal, CatalogRefusal) else refusal.message
@@ -123,7 +142,7 @@ def _refused(service: Service, entry: Entry, refusal: Refusal) -> web.Response:
             _UNAUTHENTICATED.inc()
     elif refusal.status >= 500:
         log.warning("%s: %s", entry.operation, entry.reason)
-    return service.refuse(refusal, entry)
+    return refusal
 
 
 def _as_text(text: str) -> str:

@@ -63,15 +63,17 @@ class _Supervisor:
             signal.signal(number, lambda *_: self._stop())
         for _ in range(self._config.settings.workers):
             self._spawn()
-        status = 0
+        first, status = list(self._workers), 0
         while self._workers:
             wait([worker.sentinel for worker in self._workers])
             for worker in [worker for worker in self._workers if not worker.is_alive()]:
                 self._workers.remove(worker)
                 multiprocess.mark_process_dead(worker.pid, self._metrics_directory)  # type: ignore[no-untyped-call]
-                if worker.exitcode == _BAD_CONFIGURATION and not self._workers:
+                if worker.exitcode == _BAD_CONFIGURATION and worker in first:
                     status = _BAD_CONFIGURATION
-                elif worker.exitcode != _BAD_CONFIGURATION and not self._is_stopping:
+                    self._stop()
+                elif not self._is_stopping:
+                    # A replacement that meets a broken policy file is tried again until the file is mended.
                     log.error("Worker %s ended with status %s; starting another", worker.pid, worker.exitcode)
                     time.sleep(_RESTART_DELAY_SECONDS)
                     self._spawn()

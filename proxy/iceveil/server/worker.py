@@ -72,7 +72,8 @@ async def serve(config: Config, sockets: Sockets, parent: int | None = None) -> 
         loop.add_signal_handler(signal.SIGHUP, reloader.request)
         watching = asyncio.create_task(reloader.watch())
         front = Front(runtime.gate, runtime.audit, runtime.copies.bucket)
-        data, admin = _data_runner(config, front), _admin_runner(stop)
+        server = _data_server(config, front)
+        data, admin = web.ServerRunner(server), _admin_runner(stop)
         await data.setup()
         await admin.setup()
         site = web.SockSite(data, sockets.data, ssl_context=tls_context(config), backlog=1024)
@@ -85,7 +86,7 @@ async def serve(config: Config, sockets: Sockets, parent: int | None = None) -> 
         gc.freeze()
         gc.set_threshold(20_000)
         await stop.wait()
-        await _drain(config, front, site)
+        await _drain(config, front, site, server)
         await data.cleanup()
         watching.cancel()
         await admin.cleanup()
@@ -104,16 +105,15 @@ async def _open_store(runtime: Runtime) -> None:
         raise ConfigError([problem]) from None
 
 
-def _data_runner(config: Config, front: Front) -> web.ServerRunner:
+def _data_server(config: Config, front: Front) -> web.Server:
     limits = config.settings.limits
-    server = web.Server(
+    return web.Server(
         front,
         access_log=None,
         keepalive_timeout=limits.client_timeout,
         max_line_size=limits.header_size,
         max_field_size=limits.header_size,
     )
-    return web.ServerRunner(server, shutdown_timeout=config.settings.shutdown.timeout)
 
 
 def _admin_runner(stop: asyncio.Event) -> web.AppRunner:
@@ -132,7 +132,7 @@ def _admin_runner(stop: asyncio.Event) -> web.AppRunner:
     return web.AppRunner(app, access_log=None, shutdown_timeout=1)
 
 
-async def _drain(config: Config, front: Front, site: web.SockSite) -> None:
+async def _drain(config: Config, front: Front, site: web.SockSite, server: web.Server) -> None:
     """Before aiohttp's own shutdown, which stops reading requests that are still arriving."""
     shutdown = config.settings.shutdown
     log.info("Stopping: %d requests are in flight", front.in_flight)
@@ -143,4 +143,8 @@ async def _drain(config: Config, front: Front, site: web.SockSite) -> None:
     while time.monotonic() < deadline:
         await asyncio.sleep(_QUIET_SECONDS)
         if not front.in_flight:
-            return
+            break
+    front.cut_off()
+    server.pre_shutdown()
+    # For files still being sent. aiohttp waits twice for as long as it is told.
+    await server.shutdown(max((deadline - time.monotonic()) / 2, 1))

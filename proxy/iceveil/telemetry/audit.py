@@ -36,6 +36,8 @@ class Entry:
     outcome: Outcome = "error"
     shadow_outcome: Outcome | None = None
     reason: str | None = None
+    status: int | None = None
+    """Of a refusal that had to be sent under another status."""
     accessed: list[dict[str, Any]] = field(default_factory=list)
     modified: list[dict[str, Any]] = field(default_factory=list)
     policies: list[Json] = field(default_factory=list)
@@ -57,6 +59,11 @@ class Entry:
         self.outcome, self.shadow_outcome = decided.outcome, decided.shadow_outcome
         self.accessed, self.policies = decided.accessed, decided.policies
         return self
+
+
+def explained(refusal: Refusal, query_id: str) -> str:
+    """A refusal's message, with the id that finds its record."""
+    return f"{refusal.message} (query_id {query_id})"
 
 
 def audited_object(resource: Resource, table: Table | None = None) -> dict[str, Any]:

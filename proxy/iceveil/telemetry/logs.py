@@ -7,6 +7,8 @@ import traceback
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
+from aiohttp.http_exceptions import HttpProcessingError
+
 query_id: ContextVar[str | None] = ContextVar("query_id", default=None)
 
 
@@ -35,5 +37,14 @@ def configure_logs(level: str) -> None:
     handler = logging.StreamHandler(sys.stderr)
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("aiohttp.server").addFilter(_quieten_malformed_requests)
     for name in ("iceveil", "iceveil_plugins"):
         logging.getLogger(name).setLevel(level.upper())
+
+
+def _quieten_malformed_requests(record: logging.LogRecord) -> bool:
+    """Any stranger can send one, so it is no error of ours."""
+    if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
+        logging.getLogger(__name__).info("Refused a malformed HTTP request: %s", type(record.exc_info[1]).__name__)
+        return False
+    return True

@@ -30,6 +30,7 @@ PyIceberg
   catalog.load_table("demo.user_info").scan().to_arrow()
 
 DuckDB
+  SET httpfs_enable_credential_refresh = false;
   ATTACH '' AS lake (TYPE iceberg, ENDPOINT '{url}', TOKEN '{restricted}');
   SELECT * FROM lake.demo.user_info;
 

@@ -24,7 +24,9 @@ def encode(columns: Sequence[Column], arrays: Sequence[pa.Array]) -> list[Measur
         return []
     sink = pa.BufferOutputStream()
     batch = pa.RecordBatch.from_arrays(arrays, schema=pa.schema(column.arrow for column in columns))
-    with pq.ParquetWriter(sink, batch.schema, **WRITER_OPTIONS) as writer:
+    leaves = (leaf for column in columns for leaf in column.leaves if leaf.may_have_dictionary)
+    coded = [b".".join(element["name"] for element in leaf.chain).decode() for leaf in leaves]
+    with pq.ParquetWriter(sink, batch.schema, use_dictionary=coded, **WRITER_OPTIONS) as writer:
         writer.write_batch(batch, row_group_size=len(batch))
     data = memoryview(sink.getvalue()).cast("B")
     (group,) = parquet.read_footer(data)["row_groups"]

@@ -44,6 +44,11 @@ class Leaf:
         return int(self.chain[-1]["type"])
 
     @property
+    def may_have_dictionary(self) -> bool:
+        """The vectorised reader of Iceberg 1.9 fails on a dictionary of uuids."""
+        return not isinstance(self.type, UUIDType)
+
+    @property
     def has_nan_count(self) -> bool:
         return not self.repeated and self.physical_type in (parquet.FLOAT, parquet.DOUBLE)
 

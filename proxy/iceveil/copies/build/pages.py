@@ -73,7 +73,7 @@ def _probes(leaf: Leaf, chunk: Chunk, rows: int) -> list[_Probe] | None:
     if not entries:
         return []
     coded = [page for page in pages if page.encoding in _DICTIONARY_ENCODINGS]
-    if not coded or coded != pages[: len(coded)] or entries > _MAX_ENTRIES:
+    if not coded or coded != pages[: len(coded)] or entries > _MAX_ENTRIES or not leaf.may_have_dictionary:
         return None
 
     def probe(first: Sequence[_Page]) -> _Probe:
