@@ -4,9 +4,10 @@ from uuid import UUID
 
 import pytest
 
-from tests.interop.lake import events
+from tests.interop.lake import events, proxy_for
 from tests.interop.policies import RESTRICTED
 from tests.interop.rows import comparable
+from tests.interop.stack.spark import OLD
 from tests.interop.stack.worker import EngineError
 from tests.interop.zoo import BY_NAME, alter, create, insert
 
@@ -84,3 +85,22 @@ def test_what_cannot_be_read_exactly_is_refused_by_name(spark, source, step, fea
     table = source.scratch(create(version=3), insert(0, 8), step)
     with pytest.raises(EngineError, match=f"(?is){feature}.*query_id"):
         spark.sql(f"SELECT id FROM {table.sql_name('restricted')}")
+
+
+@pytest.fixture(scope="module")
+def small_lake(iceberg_rest, tmp_path_factory):
+    with proxy_for(iceberg_rest, tmp_path_factory.mktemp("proxy"), store={"max_copy_size": 100}) as proxy:
+        yield proxy
+
+
+def test_pyiceberg_is_told_why_a_copy_is_too_large(small_lake, source):
+    table = small_lake.pyiceberg(RESTRICTED).load_table(source.scratch().identifier)
+    with pytest.raises(OSError, match="iceveil warm"):
+        table.scan().to_arrow()
+
+
+@pytest.mark.full
+def test_spark_without_scan_planning_is_told_why_a_copy_is_too_large(spark_of, small_lake, source):
+    small_lake.attach_to(spark_of(OLD), "_small")
+    with pytest.raises(EngineError, match="iceveil warm"):
+        spark_of(OLD).sql(f"SELECT * FROM {source.scratch().sql_name('restricted_small')}")
