@@ -52,6 +52,18 @@ def test_a_client_that_can_poll_is_told_submitted_and_gets_the_snapshot_that_it_
     assert first["additional_properties"]["plan_id"] == second["additional_properties"]["plan_id"]
 
 
+@pytest.mark.parametrize(("role", "expected"), [(RESTRICTED, 2), (FULL, 4)])
+def test_an_incremental_plan_has_the_rows_appended_in_its_range_and_no_others(lake, role, expected):
+    name = f"demo.regions_incremental_{role}"
+    table, rows = regions(lake, name, 1)
+    for _ in range(3):
+        table.append(pa.concat_tables([rows, rows.set_column(2, "visibility", pa.array(["PRIVATE"]))]))
+    first, _, third, _ = (snapshot.snapshot_id for snapshot in table.snapshots())
+    http = lake.http("ina", role)
+    assert rows_in(http.plan(name, start_snapshot_id=first, end_snapshot_id=third)) == expected
+    message(http.post(table_path(name, "plan"), {"start-snapshot-id": third, "end-snapshot-id": first}), 400)
+
+
 def test_a_cancelled_plan_keeps_its_files_and_can_still_renew_its_keys(rae):
     plan = rae.plan("demo.regions")
     path = table_path("demo.regions", "plan", plan["plan-id"])

@@ -8,12 +8,13 @@ from tests.support.deployment import merged
 
 FULL, RESTRICTED, MASKED = "FULL_ROLE", "RESTRICTED_ROLE", "****@****.***"
 
-_STARTER = yaml.safe_load((files("iceveil.cli") / "starter" / "policies.yaml").read_text())
+_STARTER = (files("iceveil.cli") / "starter" / "policies.yaml").read_text()
 
 
 def story_policies(*grants, **changes):
     """With these grants added, and `changes` laid over the rest."""
-    return merged(_STARTER, changes | {"grants": [*_STARTER["grants"], *grants]})
+    starter = yaml.safe_load(_STARTER)
+    return merged(starter, changes | {"grants": [*starter["grants"], *grants]})
 
 
 def grant(role, tables, *privileges):

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextvars
+import os
+import sys
 from collections import Counter
 from collections.abc import Callable, Coroutine, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -62,7 +64,7 @@ class BuildQueue:
 
     def __init__(self, settings: Builds) -> None:
         self._settings = settings
-        self.pool = Pool(settings.concurrency, "iceveil-build")
+        self.pool = Pool(settings.concurrency, "iceveil-build", _yield_to_requests)
         self._reads: Counter[str] = Counter()
         self._turns: WeakValueDictionary[str, asyncio.Semaphore] = WeakValueDictionary()
 
@@ -84,3 +86,9 @@ class BuildQueue:
         """Run one build in the caller's turn."""
         async with self._turns.setdefault(caller, asyncio.Semaphore(self._settings.concurrency)):
             return await self.pool.run(build)
+
+
+def _yield_to_requests() -> None:
+    """Lower this thread's priority. Only Linux keeps one for each thread."""
+    if sys.platform == "linux":
+        os.nice(10)

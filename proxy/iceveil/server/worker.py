@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 import ssl
+import sys
 import time
 from dataclasses import dataclass
 
@@ -85,6 +86,8 @@ async def serve(config: Config, sockets: Sockets, parent: int | None = None) -> 
         # What start-up made is never garbage, and each full collection would stall every request to look at it.
         gc.freeze()
         gc.set_threshold(20_000)
+        # The loop needs the interpreter's lock several times for each request, and by default waits 5 ms for a build.
+        sys.setswitchinterval(0.0005)
         await stop.wait()
         await _drain(config, front, site, server)
         await data.cleanup()

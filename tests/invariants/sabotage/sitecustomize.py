@@ -25,8 +25,8 @@ def breaks(owner, name):
 
 
 @breaks(Recipe, "govern")
-def no_mask(sound, recipe, frame, columns):
-    return sound(replace(recipe, changed=recipe.changed | {"card": pl.col("card")}), frame, columns)
+def no_mask(sound, recipe, frame, columns, **options):
+    return sound(replace(recipe, changed=recipe.changed | {"card": pl.col("card")}), frame, columns, **options)
 
 
 @breaks(Recipe, "visible")

@@ -23,7 +23,8 @@ def encode(columns: Sequence[Column], arrays: Sequence[pa.Array]) -> list[Measur
     if not columns:
         return []
     sink = pa.BufferOutputStream()
-    batch = pa.RecordBatch.from_arrays(arrays, schema=pa.schema(column.arrow for column in columns))
+    fields = (column.arrow.with_type(array.type) for column, array in zip(columns, arrays, strict=True))
+    batch = pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
     leaves = (leaf for column in columns for leaf in column.leaves if leaf.may_have_dictionary)
     coded = [b".".join(element["name"] for element in leaf.chain).decode() for leaf in leaves]
     with pq.ParquetWriter(sink, batch.schema, use_dictionary=coded, **WRITER_OPTIONS) as writer:

@@ -1,7 +1,10 @@
 """The part of Parquet's format that a build uses. A field that is not named here cannot reach a governed footer."""
 
+import io
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+
+import pyarrow as pa
 
 from iceveil.copies.build.thrift import BINARY, BOOL, I8, I32, I64, Record, Struct, decode, encode
 
@@ -148,7 +151,18 @@ def assemble(columns: Sequence[Sequence[Record]], chunks: Sequence[Chunk], rows:
     paths = [[element["name"] for element in chain] for column in columns for chain in leaf_chains(column)]
     bare = [Chunk(chunk.data, chunk.metadata | {"statistics": None, "encoding_stats": None}) for chunk in chunks]
     footer = write_footer(columns, [place_row_group(bare, paths, rows, len(MAGIC))])
-    return b"".join([MAGIC, *(chunk.data for chunk in chunks), footer])
+    return _joined([MAGIC, *(chunk.data for chunk in chunks), footer])
+
+
+def _joined(parts: Sequence[bytes | memoryview]) -> bytes:
+    """As `b"".join`, which would hold the interpreter's lock, and so every request, for the whole copy."""
+    joined = io.BytesIO(bytes(sum(map(len, parts))))
+    with joined.getbuffer() as target:
+        writer = pa.FixedSizeBufferWriter(pa.py_buffer(target))
+        for part in parts:
+            writer.write(part)
+        del writer
+    return joined.getvalue()
 
 
 def split_columns(schema: Sequence[Record]) -> list[list[Record]]:

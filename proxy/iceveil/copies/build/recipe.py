@@ -8,7 +8,7 @@ import polars as pl
 import pyarrow as pa
 from cachetools import LRUCache, cached
 from pyiceberg.schema import Schema, index_by_id
-from pyiceberg.types import BooleanType, NestedField
+from pyiceberg.types import BooleanType, NestedField, StringType
 from pyroaring import FrozenBitMap
 
 from iceveil.copies.build.arrays import conform
@@ -50,18 +50,21 @@ class Recipe:
         positions = live.arg_true()
         return live.scatter(positions, _evaluate(inputs.filter(live), {"keep": keep})["keep"])
 
-    def govern(self, frame: pl.DataFrame, columns: Sequence[Column]) -> list[pa.Array]:
-        """The given output columns for visible rows."""
+    def govern(self, frame: pl.DataFrame, columns: Sequence[Column], *, as_views: bool = False) -> list[pa.Array]:
+        """The given output columns for visible rows. Strings `as_views` save a copy, but keep the frame alive."""
         masks = {column.name: self.changed[column.name] for column in columns if column.name in self.changed}
         masked = _evaluate(frame, masks) if masks else frame
+        arrays = (_to_arrow((masked if column.name in masks else frame)[column.name]) for column in columns)
         return [
-            conform(_to_arrow((masked if column.name in masks else frame)[column.name]), column.arrow)
-            for column in columns
+            conform(array, column.arrow.with_type(array.type) if as_views and _is_text(array, column) else column.arrow)
+            for column, array in zip(columns, arrays, strict=True)
         ]
 
     def batches(self, frame: pl.DataFrame, visible: pl.Series) -> Iterator[pa.RecordBatch]:
         """Every output column for the visible rows, in slices, because Arrow spells out each repeated string."""
-        step = max(1, frame.height * _SLICE_SIZE // max(int(frame.estimated_size()), _SLICE_SIZE))
+        # By column, since each call holds the interpreter's lock.
+        size = sum(int(column.estimated_size()) for column in frame)
+        step = max(1, frame.height * _SLICE_SIZE // max(size, _SLICE_SIZE))
         names = [column.name for column in self.outputs]
         for start in range(0, frame.height, step):
             rows = frame.slice(start, step).filter(visible.slice(start, step))
@@ -104,6 +107,14 @@ def _evaluate(frame: pl.DataFrame, expressions: dict[str, pl.Expr]) -> pl.DataFr
 def _to_arrow(series: pl.Series) -> pa.Array:
     # Handed over as views, strings are copied once, by Arrow's cast.
     return series.to_arrow(compat_level=pl.CompatLevel.newest() if series.dtype == pl.String else None)
+
+
+def _is_text(array: pa.Array, column: Column) -> bool:
+    return (
+        bool(pa.types.is_string_view(array.type))
+        and isinstance(column.leaves[0].type, StringType)
+        and len(column.elements) == 1
+    )
 
 
 def _live_rows(deleted: FrozenBitMap, start: int, rows: int) -> pl.Series:

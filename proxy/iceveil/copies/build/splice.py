@@ -62,7 +62,7 @@ def _copy_group(recipe: Recipe, group: RowGroup, copied: Sequence[Column], write
     frame = _decode(recipe, group, [*unchanged, *recipe.program.changed_inputs])
     if frame.estimated_size() > MAX_DECODED_SIZE:
         raise UnusualFile
-    encoded = iter(encode(computed, recipe.govern(frame, computed)))
+    encoded = iter(encode(computed, recipe.govern(frame, computed, as_views=True)))
     chunks = {column.name: [next(encoded) for _ in column.leaves] for column in computed}
     for column, array in zip(constants, recipe.govern(frame.head(1), constants), strict=True):
         chunks[column.name] = [encode_constant(column, array[0], group.rows)]
