@@ -25,7 +25,7 @@ from iceveil.source import Source, list_appended, list_files, resolve_snapshot, 
 _ROW_ADDRESSES = frozenset({"_file", "_pos", "_row_id", "_last_updated_sequence_number"})
 _POLL_HOLD_SECONDS = 45
 _SHORT_REQUEST_BYTES = 4096
-_PAGE_FILES = 5000
+_PAGE_FILES = 10_000
 _PAGE_FILTER_BYTES = 4 << 20
 
 

@@ -19,6 +19,8 @@ def test_a_constant_mask_fills_a_row_group_of_many_pages(people, column, express
     columns = [pa.array(range(rows)), pa.nulls(rows, pa.string()), pa.repeat("x", rows), pa.repeat(math.nan, rows)]
     people.write(pa.table(columns, schema=people.arrow))
     rewritten = people.build(mask(column, expression), copy_chunks=False)
+    for table in read_everywhere(people.output).values():
+        assert table[column].value_counts().to_pylist() == [{"values": value, "counts": rows}]
     stats = people.build(mask(column, expression))
 
     assert "id" in people.copied()[0]

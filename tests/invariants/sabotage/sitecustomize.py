@@ -15,9 +15,9 @@ def breaks(owner, name):
     def install(broken):
         sound = getattr(owner, name)
 
-        def either(*arguments):
+        def either(*arguments, **options):
             is_chosen = broken.__name__ in Path(os.environ["SABOTAGE"]).read_text().split()
-            return broken(sound, *arguments) if is_chosen else sound(*arguments)
+            return broken(sound, *arguments, **options) if is_chosen else sound(*arguments, **options)
 
         setattr(owner, name, either)
 

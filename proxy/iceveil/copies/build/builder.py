@@ -70,9 +70,9 @@ def _write(
     fill: Callable[[BuildTask, Recipe, GovernedWriter], None], task: BuildTask, recipe: Recipe, destination: Path
 ) -> FileStats | None:
     with destination.open("wb") as out:
-        writer = GovernedWriter(out, recipe.outputs, recipe.elements)
+        writer = GovernedWriter(out, recipe)
         fill(task, recipe, writer)
-        return writer.finish(recipe.field_ids)
+        return writer.finish()
 
 
 def _refusal_for(error: BaseException, task: BuildTask) -> Refusal:

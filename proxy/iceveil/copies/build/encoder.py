@@ -1,6 +1,6 @@
 """Encodes Arrow arrays as Parquet chunks, and measures chunks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import pyarrow as pa
@@ -18,8 +18,26 @@ PAGE_ROWS = 20_000
 MeasuredChunk = tuple[Chunk, ChunkStats | None]
 
 
-def encode(columns: Sequence[Column], arrays: Sequence[pa.Array]) -> list[MeasuredChunk]:
-    """Encode whole columns, one chunk for each leaf."""
+def encode(
+    columns: Sequence[Column], arrays: Sequence[pa.Array], constants: Mapping[str, pa.Scalar]
+) -> list[MeasuredChunk]:
+    """Encode whole columns, one chunk for each leaf. The array of a constant column only says how many rows it has."""
+    rows = len(arrays[0]) if arrays else 0
+    repeated = constants if rows > 2 * PAGE_ROWS else {}
+    spelt_out = [
+        (column, pa.repeat(constants[column.name], rows) if column.name in constants else array)
+        for column, array in zip(columns, arrays, strict=True)
+        if column.name not in repeated
+    ]
+    encoded = iter(_encode([column for column, _ in spelt_out], [array for _, array in spelt_out]))
+    return [
+        _encode_constant(column, repeated[column.name], rows) if column.name in repeated else next(encoded)
+        for column in columns
+        for _ in column.leaves
+    ]
+
+
+def _encode(columns: Sequence[Column], arrays: Sequence[pa.Array]) -> list[MeasuredChunk]:
     if not columns:
         return []
     sink = pa.BufferOutputStream()
@@ -53,14 +71,14 @@ def measure(column: Column, chunks: Sequence[Chunk], array: pa.Array | None) -> 
     return measured
 
 
-def encode_constant(column: Column, value: pa.Scalar, rows: int) -> MeasuredChunk:
+def _encode_constant(column: Column, value: pa.Scalar, rows: int) -> MeasuredChunk:
     """Encode one value of a primitive column for at least PAGE_ROWS rows, by encoding one page and repeating it."""
     repeats, rest = divmod(rows, PAGE_ROWS)
     # The rows that do not fill a page go in a chunk that also gives the dictionary.
-    ((head, measured),) = encode([column], [pa.repeat(value, PAGE_ROWS + rest)])
-    ((page, _),) = encode([column], [pa.repeat(value, PAGE_ROWS)])
+    ((head, measured),) = _encode([column], [pa.repeat(value, PAGE_ROWS + rest)])
+    ((page, _),) = _encode([column], [pa.repeat(value, PAGE_ROWS)])
     if measured is None or head.metadata["uncompressed_size"] >= DICTIONARY_SIZE:
-        return encode([column], [pa.repeat(value, rows)])[0]
+        return _encode([column], [pa.repeat(value, rows)])[0]
     header, header_size = decode(parquet.PAGE_HEADER, page.data)
     skipped, skipped_raw = 0, 0
     if header["type"] == parquet.DICTIONARY_PAGE:

@@ -22,6 +22,7 @@ WRITER_OPTIONS = {
     # Spark's vectorised reader fails on the booleans of v2 pages.
     "data_page_version": "1.0",
     "dictionary_pagesize_limit": DICTIONARY_SIZE,
+    "write_batch_size": 4096,
     "store_decimal_as_integer": True,
     "store_schema": False,
 }

@@ -20,6 +20,7 @@ from iceveil.policy import Program, Redaction
 _FILLER = NestedField(2_147_483_447, "_empty", BooleanType())
 
 _SLICE_SIZE = 16 * 2**20
+_LONGEST_CONSTANT = 256
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,8 @@ class Recipe:
     inputs: dict[str, Column]
     outputs: tuple[Column, ...]
     changed: dict[str, pl.Expr]
-    constants: tuple[Column, ...]
-    """The primitive columns whose mask is a literal."""
+    constants: dict[str, pa.Scalar]
+    """The value of each primitive column whose mask is a short literal. Their arrays hold only nulls."""
     elements: Sequence[Sequence[Record]]
     field_ids: frozenset[int]
 
@@ -52,13 +53,11 @@ class Recipe:
 
     def govern(self, frame: pl.DataFrame, columns: Sequence[Column], *, as_views: bool = False) -> list[pa.Array]:
         """The given output columns for visible rows. Strings `as_views` save a copy, but keep the frame alive."""
-        masks = {column.name: self.changed[column.name] for column in columns if column.name in self.changed}
+        varying = [column for column in columns if column.name not in self.constants]
+        masks = {column.name: self.changed[column.name] for column in varying if column.name in self.changed}
         masked = _evaluate(frame, masks) if masks else frame
-        arrays = (_to_arrow((masked if column.name in masks else frame)[column.name]) for column in columns)
-        return [
-            conform(array, column.arrow.with_type(array.type) if as_views and _is_text(array, column) else column.arrow)
-            for column, array in zip(columns, arrays, strict=True)
-        ]
+        arrays = {c.name: _as_column((masked if c.name in masks else frame)[c.name], c, as_views) for c in varying}
+        return [arrays[column.name] if column.name in arrays else pa.nulls(frame.height) for column in columns]
 
     def batches(self, frame: pl.DataFrame, visible: pl.Series) -> Iterator[pa.RecordBatch]:
         """Every output column for the visible rows, in slices, because Arrow spells out each repeated string."""
@@ -84,13 +83,14 @@ def recipe_for(redaction: Redaction, wanted: Schema) -> Recipe:
     read_schema = Schema(*(field for field in program.read_schema.fields if field.name in needed))
     inputs = {column.name: column for column in columns_of(read_schema)}
     field_ids = frozenset(index_by_id(program.output_schema))
-    constants = tuple(
-        column
+    literals = {
+        column.name: _as_column(_evaluate(frame_of([], 1), {"value": changed[column.name]})["value"], column, False)
         for column in outputs
         if column.name in changed
         and len(column.elements) == 1
         and changed[column.name].meta.is_literal(allow_aliasing=True)
-    )
+    }
+    constants = {name: value[0] for name, value in literals.items() if value.nbytes <= _LONGEST_CONSTANT}
     return Recipe(program, read_schema, inputs, outputs, changed, constants, published_elements(outputs), field_ids)
 
 
@@ -104,17 +104,13 @@ def _evaluate(frame: pl.DataFrame, expressions: dict[str, pl.Expr]) -> pl.DataFr
     return frame.with_columns([expression.alias(name) for name, expression in expressions.items()])
 
 
-def _to_arrow(series: pl.Series) -> pa.Array:
-    # Handed over as views, strings are copied once, by Arrow's cast.
-    return series.to_arrow(compat_level=pl.CompatLevel.newest() if series.dtype == pl.String else None)
-
-
-def _is_text(array: pa.Array, column: Column) -> bool:
-    return (
-        bool(pa.types.is_string_view(array.type))
-        and isinstance(column.leaves[0].type, StringType)
-        and len(column.elements) == 1
-    )
+def _as_column(series: pl.Series, column: Column, as_views: bool) -> pa.Array:
+    if series.dtype != pl.String:
+        return conform(series.to_arrow(), column.arrow)
+    # Handed over as views, strings are copied at most once, by Arrow's cast.
+    views = series.to_arrow(compat_level=pl.CompatLevel.newest())
+    stays = as_views and isinstance(column.leaves[0].type, StringType)
+    return conform(views, column.arrow.with_type(views.type) if stays else column.arrow)
 
 
 def _live_rows(deleted: FrozenBitMap, start: int, rows: int) -> pl.Series:

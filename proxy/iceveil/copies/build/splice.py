@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import polars as pl
 
-from iceveil.copies.build.encoder import PAGE_ROWS, encode, encode_constant, measure
+from iceveil.copies.build.encoder import encode, measure
 from iceveil.copies.build.layout import Column
 from iceveil.copies.build.pages import unsafe_leaves
 from iceveil.copies.build.plain_file import MAX_DECODED_SIZE, PlainFile, RowGroup, UnusualFile, unusual_on_error
@@ -54,18 +54,15 @@ def _add_group(recipe: Recipe, file: PlainFile, group: RowGroup, visible: pl.Ser
 
 
 def _copy_group(recipe: Recipe, group: RowGroup, copied: Sequence[Column], writer: GovernedWriter) -> None:
-    constants = recipe.constants if group.rows > 2 * PAGE_ROWS else ()
-    ready = {column.name for column in (*copied, *constants)}
+    ready = {column.name for column in copied}
     computed = [column for column in recipe.outputs if column.name not in ready]
     floats = [column for column in copied if any(leaf.has_nan_count for leaf in column.leaves)]
     unchanged = [column.name for column in (*computed, *floats) if column.name not in recipe.changed]
     frame = _decode(recipe, group, [*unchanged, *recipe.program.changed_inputs])
     if frame.estimated_size() > MAX_DECODED_SIZE:
         raise UnusualFile
-    encoded = iter(encode(computed, recipe.govern(frame, computed, as_views=True)))
+    encoded = iter(encode(computed, recipe.govern(frame, computed, as_views=True), recipe.constants))
     chunks = {column.name: [next(encoded) for _ in column.leaves] for column in computed}
-    for column, array in zip(constants, recipe.govern(frame.head(1), constants), strict=True):
-        chunks[column.name] = [encode_constant(column, array[0], group.rows)]
     values = {column.name: frame[column.name].to_arrow() for column in floats}
     for column in copied:
         chunks[column.name] = measure(column, group.chunks(column), values.get(column.name))

@@ -10,8 +10,9 @@ import pyarrow as pa
 from iceveil.copies.build import parquet, stats
 from iceveil.copies.build.arrays import weight
 from iceveil.copies.build.encoder import MeasuredChunk, encode
-from iceveil.copies.build.layout import Column, Leaf
+from iceveil.copies.build.layout import Leaf
 from iceveil.copies.build.parquet import Chunk
+from iceveil.copies.build.recipe import Recipe
 from iceveil.copies.build.stats import ChunkStats
 from iceveil.copies.build.task import FileStats
 from iceveil.copies.build.thrift import Record
@@ -26,10 +27,10 @@ class GovernedWriter:
     from the batches they came in. The size of those would tell how many rows were filtered out.
     """
 
-    def __init__(self, out: BinaryIO, columns: Sequence[Column], elements: Sequence[Sequence[Record]]) -> None:
+    def __init__(self, out: BinaryIO, recipe: Recipe) -> None:
+        columns, elements = recipe.outputs, recipe.elements
         self._out = out
-        self._columns = columns
-        self._elements = elements
+        self._recipe = recipe
         self._leaves = [leaf for column in columns for leaf in column.leaves]
         self._paths = [[e["name"] for e in chain] for column in elements for chain in parquet.leaf_chains(column)]
         self._position = out.write(parquet.MAGIC)
@@ -61,17 +62,17 @@ class GovernedWriter:
         for chunk in described:
             self._position += self._out.write(chunk.data)
 
-    def finish(self, field_ids: frozenset[int]) -> FileStats | None:
-        """Write the footer and return the statistics of the given fields, or None if no row was added."""
+    def finish(self) -> FileStats | None:
+        """Write the footer and return the file's statistics, or None if no row was added."""
         self._flush()
         if not self._groups:
             return None
-        footer = parquet.write_footer(self._elements, self._groups)
+        footer = parquet.write_footer(self._recipe.elements, self._groups)
         self._position += self._out.write(footer)
         known: list[tuple[Leaf, Sequence[ChunkStats]]] = [
             (leaf, chunks)
             for leaf, chunks in zip(self._leaves, zip(*self._stats, strict=True), strict=True)
-            if leaf.field_id in field_ids and all(chunks)
+            if leaf.field_id in self._recipe.field_ids and all(chunks)
         ]
         nans = {leaf.field_id: sum(c.nans for c in chunks) for leaf, chunks in known if leaf.has_nan_count}
         lows = {leaf.field_id: low for leaf, chunks in known if (low := stats.lower_bound(leaf, chunks)) is not None}
@@ -94,7 +95,7 @@ class GovernedWriter:
             return
         batch = self._pending[0] if len(self._pending) == 1 else pa.concat_batches(self._pending)
         self._pending, self._room = [], ROW_GROUP_WEIGHT
-        self.add_row_group(encode(self._columns, batch.columns), len(batch))
+        self.add_row_group(encode(self._recipe.outputs, batch.columns, self._recipe.constants), len(batch))
 
 
 def _rows_to_fill(batch: pa.RecordBatch, room: int) -> int:
