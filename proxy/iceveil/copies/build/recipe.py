@@ -1,6 +1,6 @@
 """A policy compiled for one set of columns, and applied to rows: deletes, then the row filter, then masks."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from threading import Lock
 
@@ -34,7 +34,7 @@ class Recipe:
     outputs: tuple[Column, ...]
     changed: dict[str, pl.Expr]
     constants: dict[str, pa.Scalar]
-    """The value of each primitive column whose mask is a short literal. Their arrays hold only nulls."""
+    """The value of each primitive column whose mask is a short literal."""
     elements: Sequence[Sequence[Record]]
     field_ids: frozenset[int]
 
@@ -51,15 +51,22 @@ class Recipe:
         positions = live.arg_true()
         return live.scatter(positions, _evaluate(inputs.filter(live), {"keep": keep})["keep"])
 
-    def govern(self, frame: pl.DataFrame, columns: Sequence[Column], *, as_views: bool = False) -> list[pa.Array]:
-        """The given output columns for visible rows. Strings `as_views` save a copy, but keep the frame alive."""
-        varying = [column for column in columns if column.name not in self.constants]
+    def govern(
+        self, frame: pl.DataFrame, columns: Sequence[Column], *, skip: Container[str] = (), as_views: bool = False
+    ) -> list[pa.Array]:
+        """The given output columns for visible rows, with only nulls for those in `skip`.
+
+        Strings `as_views` save a copy, but keep the frame alive.
+        """
+        varying = [column for column in columns if column.name not in skip]
         masks = {column.name: self.changed[column.name] for column in varying if column.name in self.changed}
         masked = _evaluate(frame, masks) if masks else frame
         arrays = {c.name: _as_column((masked if c.name in masks else frame)[c.name], c, as_views) for c in varying}
         return [arrays[column.name] if column.name in arrays else pa.nulls(frame.height) for column in columns]
 
-    def batches(self, frame: pl.DataFrame, visible: pl.Series) -> Iterator[pa.RecordBatch]:
+    def batches(
+        self, frame: pl.DataFrame, visible: pl.Series, *, skip: Container[str] = ()
+    ) -> Iterator[pa.RecordBatch]:
         """Every output column for the visible rows, in slices, because Arrow spells out each repeated string."""
         # By column, since each call holds the interpreter's lock.
         size = sum(int(column.estimated_size()) for column in frame)
@@ -68,7 +75,7 @@ class Recipe:
         for start in range(0, frame.height, step):
             rows = frame.slice(start, step).filter(visible.slice(start, step))
             if rows.height:
-                yield pa.RecordBatch.from_arrays(self.govern(rows, self.outputs), names)
+                yield pa.RecordBatch.from_arrays(self.govern(rows, self.outputs, skip=skip), names)
 
 
 @cached(LRUCache(256), key=lambda redaction, wanted: (redaction, wanted.model_dump_json()), lock=Lock())

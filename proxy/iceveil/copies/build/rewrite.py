@@ -13,6 +13,6 @@ def rewrite(task: BuildTask, recipe: Recipe, writer: GovernedWriter) -> None:
     start = 0
     for table in read_file(task.storage, task.file, recipe.read_schema):
         frame = pl.DataFrame(table) if table.num_columns else frame_of([], table.num_rows)
-        for batch in recipe.batches(frame, recipe.visible(frame, task.deleted, start)):
+        for batch in recipe.batches(frame, recipe.visible(frame, task.deleted, start), skip=recipe.constants):
             writer.add_rows(batch)
         start += frame.height

@@ -49,7 +49,7 @@ def _add_group(recipe: Recipe, file: PlainFile, group: RowGroup, visible: pl.Ser
             return
     frame = _decode(recipe, group, needed)
     group.release()
-    for batch in recipe.batches(frame, visible):
+    for batch in recipe.batches(frame, visible, skip=recipe.constants):
         writer.add_rows(batch)
 
 
@@ -61,7 +61,8 @@ def _copy_group(recipe: Recipe, group: RowGroup, copied: Sequence[Column], write
     frame = _decode(recipe, group, [*unchanged, *recipe.program.changed_inputs])
     if frame.estimated_size() > MAX_DECODED_SIZE:
         raise UnusualFile
-    encoded = iter(encode(computed, recipe.govern(frame, computed, as_views=True), recipe.constants))
+    arrays = recipe.govern(frame, computed, skip=recipe.constants, as_views=True)
+    encoded = iter(encode(computed, arrays, recipe.constants))
     chunks = {column.name: [next(encoded) for _ in column.leaves] for column in computed}
     values = {column.name: frame[column.name].to_arrow() for column in floats}
     for column in copied:
