@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from iceveil.api import Privilege, Refusal
+from iceveil.api import Refusal
 from iceveil.gate.verdict import Verdict
 
 Standing = Literal["exempt", "restricted", "denied"]
@@ -25,10 +25,6 @@ def access_of(verdict: Verdict, refusal: Refusal | None = None) -> Access:
         unseen = f"No grant or listing covers {verdict.resource}, so the caller is told that it does not exist"
         return Access("denied", unseen, unseen, policies)
     read = verdict.refusal_to_read() or refusal
-    write = (
-        verdict.refusal_by_denial()
-        or verdict.refusal_as_restricted()
-        or verdict.refusal_without(frozenset({Privilege.WRITE}))
-    )
+    write = verdict.refusal_to_write()
     standing: Standing = "denied" if read else "restricted" if verdict.is_restricted else "exempt"
     return Access(standing, read.message if read else None, write.message if write else None, policies)

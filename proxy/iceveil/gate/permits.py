@@ -113,11 +113,7 @@ class Governed:
         return None if self.caller.listing else await self._copies.direct_credentials(self.copy)
 
     def refusal_to_write(self) -> Refusal:
-        return (
-            self.verdict.refusal_as_restricted()
-            or self.verdict.refusal_without(frozenset({Privilege.WRITE}))
-            or Refusal(f"These keys only read {self.resource}; load the table again")
-        )
+        return self.verdict.refusal_to_write() or Refusal(f"These keys only read {self.resource}; load the table again")
 
 
 def may_hold_credentials(caller: Caller, verdict: Verdict) -> bool:

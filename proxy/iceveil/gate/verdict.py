@@ -55,6 +55,13 @@ class Verdict:
             or (Refusal(f"{self.resource} cannot be read: {fault}") if fault else None)
         )
 
+    def refusal_to_change(self) -> Refusal | None:
+        """Why the caller may change nothing about the resource, whatever their grants."""
+        return self.refusal_by_denial() or self.refusal_as_restricted()
+
+    def refusal_to_write(self) -> Refusal | None:
+        return self.refusal_to_change() or self.refusal_without(frozenset({Privilege.WRITE}))
+
     def refusal_as_restricted(self) -> Refusal | None:
         """A caller who sees other rows or values than the table has would write those back."""
         if not self.is_restricted:

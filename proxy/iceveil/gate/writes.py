@@ -141,7 +141,7 @@ class WriteGate:
         else:
             verdict = await self.judge.judge(caller.policies, request, shape=shape)
         if verdict.privileges:
-            refusal = verdict.refusal_by_denial() or verdict.refusal_as_restricted()
+            refusal = verdict.refusal_to_change()
         else:
             refusal = verdict.refusal_without(MANAGE) if is_new else missing(resource)
         enforce(caller.entry, verdict, table, refusal, is_write=True)

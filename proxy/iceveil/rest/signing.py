@@ -78,8 +78,9 @@ def _signer_path(call: Call, resource: Resource, loaded: Loaded) -> str:
 def objects_touched(request: Json) -> list[str]:
     """What an S3 request would read or change. Empty if that cannot be told."""
     url = urlsplit(request["uri"])
-    query = dict(parse_qsl(url.query, keep_blank_values=True, errors="strict"))
-    if len(query) != len(parse_qsl(url.query, keep_blank_values=True)):
+    pairs = parse_qsl(url.query, keep_blank_values=True, errors="strict")
+    query = dict(pairs)
+    if len(query) != len(pairs):
         return []
     path = unquote(url.path, errors="strict").removeprefix("/")
     copied = [
