@@ -5,7 +5,7 @@ import yaml
 
 from tests.support.deployment import eventually, message, s3, table_path
 from tests.support.lake import story_lake
-from tests.support.story import MASKED, RESTRICTED, column, story_policies
+from tests.support.story import FULL, MASKED, RESTRICTED, column, story_policies
 
 WHOLE = story_policies()
 WITHOUT_FILTER = {key: value for key, value in WHOLE.items() if key != "row_filters"}
@@ -82,6 +82,25 @@ def test_an_expression_cut_short_waits_too(lake):
         in_place(lake, story_policies(row_filters={"public_only": {"expression": "visibility = 'PUBLIC'"}})),
     )
     assert ids(lake) == [2, 4]
+
+
+@pytest.mark.parametrize("section", ["users", "roles"])
+def test_a_file_cut_short_of_what_gives_a_user_a_denied_role_waits_too(lake, section):
+    denying = story_policies(
+        denies={"no_temps": {"roles": ["TEMP"], "tables": ["demo.*"]}},
+        roles={"INTERN": {"inherits": ["JUNIOR"]}, "JUNIOR": {"inherits": ["TEMP"]}},
+        users={"rae": {"roles": ["INTERN"]}},
+    )
+    lake.reload(denying)
+    after(lake, "held", in_place(lake, {key: value for key, value in denying.items() if key != section}))
+    assert "no_temps" in message(lake.http("rae", RESTRICTED).get(table_path("demo.regions")), 403)
+
+
+def test_taking_an_exempting_role_from_a_user_does_not_wait(lake):
+    lake.reload(story_policies(users={"rae": {"roles": [FULL]}}))
+    assert ids(lake) == [1, 2, 3, 4, 5]
+    after(lake, "applied", in_place(lake, WHOLE))
+    assert ids(lake) == [1, 2, 4]
 
 
 def test_a_config_maps_symlink_swap_may_remove_a_restriction(lake):

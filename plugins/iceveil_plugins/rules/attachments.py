@@ -1,10 +1,11 @@
 """Spells the file's policies out as one rule for each table pattern and column or subject."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Literal
 
 from iceveil.api import Pattern, PolicyKind, Restriction, Rule, parse_name
-from iceveil_plugins.rules.document import Access, HiddenColumn, Mask, Policies, Policy, RowFilter
+from iceveil_plugins.rules.document import Access, Deny, HiddenColumn, Mask, Policies, Policy, RowFilter
 
 
 def subjects(access: Access) -> list[str]:
@@ -15,15 +16,23 @@ def subjects(access: Access) -> list[str]:
 def list_rules(policies: Policies) -> Iterator[Rule]:
     """Every denial and restriction, in the file's order."""
     for name, deny in policies.denies.items():
-        for table in deny.tables:
-            for subject in subjects(deny):
-                yield _rule(PolicyKind.DENY, name, deny, table, deny.warehouse, subject, None)
+        for table, subject in product(deny.tables, _denied(deny, policies)):
+            yield _rule(PolicyKind.DENY, name, deny, table, deny.warehouse, subject, None)
     for name, row_filter in policies.row_filters.items():
         yield from _row_rules(name, row_filter)
     for name, mask in policies.masks.items():
         yield from _column_rules(PolicyKind.MASKING_POLICY, name, mask, policies)
     for name, hidden in policies.hidden_columns.items():
         yield from _column_rules(PolicyKind.HIDDEN_COLUMN, name, hidden, policies)
+
+
+def _denied(deny: Deny, policies: Policies) -> list[str]:
+    """With those to whom `roles` and `users` give a denied role: a file cut short there would lift the deny."""
+    roles = list(deny.roles)
+    for role in roles:  # Grows as it goes, to reach every depth.
+        roles += [name for name, heir in policies.roles.items() if role in heir.inherits and name not in roles]
+    users = [name for name, user in policies.users.items() if any(role in roles for role in user.roles)]
+    return subjects(deny.model_copy(update={"roles": roles, "users": [*deny.users, *users]}))
 
 
 def _row_rules(name: str, policy: RowFilter) -> Iterator[Rule]:
