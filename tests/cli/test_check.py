@@ -58,6 +58,11 @@ def test_a_deny_on_a_role_is_a_warning_and_one_on_everyone_is_not(configure):
         (row_filter("demo.*", "region = 'x'"), "error", "p on demo.user_info | there is no column region"),
         (row_filter("demo.regions", "id IN (SELECT id FROM gov.absent)"), "error", "no mapping table gov.absent"),
         (
+            row_filter("demo.regions", "region IN (SELECT region FROM gov.entitlments)"),
+            "error",
+            "no mapping table gov.entitlments | did you mean gov.entitlements?",
+        ),
+        (
             row_filter("demo.regions", "region IN (SELECT e.regoin FROM gov.entitlements e)"),
             "error",
             "did you mean region?",
@@ -76,6 +81,15 @@ def test_a_deny_on_a_role_is_a_warning_and_one_on_everyone_is_not(configure):
 def test_the_catalog_shows_what_does_not_fit(configure, policies, severity, expected):
     [finding] = findings(configure(policies), "--catalog", status=int(severity == "error"))
     assert finding.startswith(severity) and expected in finding
+
+
+def test_a_misspelt_table_on_either_side_of_the_lineage_is_a_warning(configure):
+    setup = configure({}, {"policy": [{"plugin": "markings", "file": "markings.yaml"}]})
+    setup.write("markings.yaml", {"lineage": {"demo.regoins": ["demo.user_info", "gov.entitlments"]}})
+    assert findings(setup, "--catalog", status=0) == [
+        "warning | lineage | there is no table demo.regoins | did you mean demo.regions?",
+        "warning | lineage | there is no table gov.entitlments | did you mean gov.entitlements?",
+    ]
 
 
 def test_a_listing_must_spell_its_tables_exactly(configure):

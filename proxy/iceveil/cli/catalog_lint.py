@@ -36,7 +36,7 @@ async def lint_catalog(runtime: Runtime) -> AsyncIterator[Finding]:
         except Refusal as refusal:
             yield Finding("error", _label(resource), refusal.message)
             continue
-        for finding in _lint_table(resource, loaded.table, restrictions, mappings):
+        for finding in _lint_table(resource, loaded.table, restrictions, mappings, directory):
             yield finding
         columns = Columns.of(loaded.table)
         for rule in attached:
@@ -78,12 +78,17 @@ async def _mapping_schemas(
 
 
 def _lint_table(
-    resource: Resource, table: Table, restrictions: Sequence[Restriction], mappings: Mapping[Name, Schema]
+    resource: Resource,
+    table: Table,
+    restrictions: Sequence[Restriction],
+    mappings: Mapping[Name, Schema],
+    directory: Directory,
 ) -> Iterator[Finding]:
     offline = set(lint(restrictions, None, None))
     for each in lint(restrictions, table, mappings, resource.name):
         if each not in offline:
-            yield Finding(each.severity, f"{each.policy} on {_label(resource)}", each.message, each.hint)
+            hint = directory.suggestion(each.missing_table) if each.missing_table else each.hint
+            yield Finding(each.severity, f"{each.policy} on {_label(resource)}", each.message, hint)
 
 
 def _label(resource: Resource) -> str:

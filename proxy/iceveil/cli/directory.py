@@ -2,9 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from iceveil.api import Name, Pattern, PolicyKind, Resource, Rule, Unavailable, did_you_mean, fold_case, loose_name
 from iceveil.catalog.client import Catalog
@@ -53,21 +53,26 @@ def rules_of(policies: Policies) -> list[Rule]:
 def unmatched_rules(rules: Sequence[Rule], directory: Directory) -> Iterator[Finding]:
     """A rule that falls on nothing protects nothing."""
     for rule in rules:
-        matches = directory.matching(rule)
-        if any(each.kind == "table" or not rule.restriction for each in matches):
-            continue
-        where = f" in the warehouse {rule.warehouse}" if rule.warehouse else ""
-        hint = directory.suggestion(rule.table) or "correct the name, or remove it from the policy"
-        # A marking's rule with a subject is lineage, which is declared before the job first runs.
-        is_output = rule.kind == PolicyKind.MARKING and rule.subject is not None
-        if not Pattern(rule.table).is_exact:
-            yield Finding("warning", rule.name, f"{rule.table} matches no table{where}", hint)
-        elif matches:
-            yield Finding("error", rule.name, f"{rule.table} is a view", "attach the policy to the tables it reads")
+        if rule.kind == PolicyKind.MARKING and rule.subject is not None:
+            # Lineage, from its subject to its table. It is declared before the jobs first run.
+            yield from _unmatched(rule, directory, "warning")
+            yield from _unmatched(replace(rule, table=rule.subject), directory, "warning")
         else:
-            yield Finding(
-                "warning" if is_output else "error", rule.name, f"there is no table {rule.table}{where}", hint
-            )
+            yield from _unmatched(rule, directory, "error" if Pattern(rule.table).is_exact else "warning")
+
+
+def _unmatched(rule: Rule, directory: Directory, severity: Literal["error", "warning"]) -> Iterator[Finding]:
+    matches = directory.matching(rule)
+    if any(each.kind == "table" or not rule.restriction for each in matches):
+        return
+    where = f" in the warehouse {rule.warehouse}" if rule.warehouse else ""
+    hint = directory.suggestion(rule.table) or "correct the name, or remove it from the policy"
+    if not Pattern(rule.table).is_exact:
+        yield Finding(severity, rule.name, f"{rule.table} matches no table{where}", hint)
+    elif matches:
+        yield Finding(severity, rule.name, f"{rule.table} is a view", "attach the policy to the tables it reads")
+    else:
+        yield Finding(severity, rule.name, f"there is no table {rule.table}{where}", hint)
 
 
 async def read_directory(upstream: Upstream) -> Directory:

@@ -99,7 +99,7 @@ def _misfits(restriction: Restriction, columns: Columns, mappings: Mapping[Name,
     try:
         node = rewrite(simplify(expression_of(restriction)), lambda part: _left_open(part, mappings))
     except _InMapping as error:
-        yield Finding("error", restriction.name, str(error), error.hint)
+        yield Finding("error", restriction.name, str(error), error.hint, error.missing_table)
         return
     for binding in bind(FoldedRestriction(restriction, 0, node), columns, _ANY_KEY):
         if binding.error is not None:
@@ -108,9 +108,9 @@ def _misfits(restriction: Restriction, columns: Columns, mappings: Mapping[Name,
 
 
 class _InMapping(Exception):
-    def __init__(self, message: str, hint: str | None = None) -> None:
+    def __init__(self, message: str, hint: str | None = None, missing_table: str | None = None) -> None:
         super().__init__(message)
-        self.hint = hint
+        self.hint, self.missing_table = hint, missing_table
 
 
 def _left_open(node: Node, mappings: Mapping[Name, Schema] | None) -> Node:
@@ -129,7 +129,7 @@ def _left_open(node: Node, mappings: Mapping[Name, Schema] | None) -> Node:
         return Call("AND", (TRUE, *(Call("IS NULL", (arg,)) for arg in node.args)))
     name = format_name(node.table)
     if node.table not in mappings:
-        raise _InMapping(f"there is no mapping table {name}")
+        raise _InMapping(f"there is no mapping table {name}", missing_table=name)
     schema = mappings[node.table]
     empty = MappingTable("", schema, lambda names: _no_rows(schema, names))
     left_open = partial(rewrite, change=partial(_left_open, mappings=mappings))

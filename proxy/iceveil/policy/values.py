@@ -57,3 +57,5 @@ class Finding:
     policy: str
     message: str
     hint: str | None = None
+    missing_table: str | None = None
+    """A mapping table that does not exist. Only whoever knows the catalog can hint at another."""
