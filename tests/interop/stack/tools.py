@@ -69,6 +69,16 @@ def npm_program(program: str, package: str) -> Path:
     return installed(program, package, install) / "node_modules" / ".bin" / program
 
 
+def go_program(module: str) -> Path:
+    """The program at the root of a Go module, given as `path@version`."""
+    program = module.partition("@")[0].rpartition("/")[2]
+
+    def install(folder: Path) -> None:
+        run("env", f"GOBIN={folder}", "go", "install", module)
+
+    return installed(program, module, install) / program
+
+
 def maven_jars(name: str, *coordinates: str, transitive: bool = True) -> list[Path]:
     """The jars of `group:artifact:version[:classifier]`, with those that they need at run time unless told not to."""
 

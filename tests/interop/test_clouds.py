@@ -1,4 +1,4 @@
-"""A table on Azure storage. Restricted readers need only an S3 client, and never see the account's key."""
+"""Tables on Azure and GCS. Restricted readers need only an S3 client, and never see the cloud's secret."""
 
 import pyarrow as pa
 import pytest
@@ -8,13 +8,14 @@ from iceveil.cli.demo.catalog import EmbeddedCatalog
 from iceveil.cli.demo.servers import serving
 from tests.interop.policies import EXEMPT, RESTRICTED, policies
 from tests.interop.stack.azurite import ACCOUNT, KEY, azurite_server
+from tests.interop.stack.gcs import TOKEN, gcs_server
 from tests.support.deployment import Deployment
 
 PEOPLE = pa.table({"email": ["ana@example.com", "bo@example.com"], "region": ["EU", "SECRET"]})
 
 
 @pytest.fixture(scope="module")
-def azure(tmp_path_factory):
+def abfs(tmp_path_factory):
     with azurite_server(tmp_path_factory.mktemp("azurite")) as settings:
         address = settings["adls.blob-storage-authority"]
         AzureFileSystem(
@@ -25,18 +26,34 @@ def azure(tmp_path_factory):
             blob_storage_scheme="http",
             dfs_storage_scheme="http",
         ).create_dir("lake")
-        yield settings | {"py-io-impl": "pyiceberg.io.pyarrow.PyArrowFileIO"}
+        yield settings
 
 
 @pytest.fixture(scope="module")
-def proxy(azure, tmp_path_factory):
+def gs(tmp_path_factory):
+    with gcs_server(tmp_path_factory.mktemp("gcs"), "lake") as settings:
+        yield settings
+
+
+@pytest.fixture(scope="module", params=["abfs", pytest.param("gs", marks=pytest.mark.full)])
+def scheme(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def storage(request, scheme):
+    return request.getfixturevalue(scheme) | {"py-io-impl": "pyiceberg.io.pyarrow.PyArrowFileIO"}
+
+
+@pytest.fixture(scope="module")
+def proxy(scheme, storage, tmp_path_factory):
     # Iceberg's Java server writes through the Data Lake API, which Azurite lacks.
-    catalog = EmbeddedCatalog(tmp_path_factory.mktemp("catalog"), warehouse="abfs://lake/warehouse", **azure)
+    catalog = EmbeddedCatalog(tmp_path_factory.mktemp("catalog"), warehouse=f"{scheme}://lake/warehouse", **storage)
     catalog.sql.create_namespace("scratch")
     catalog.sql.create_table("scratch.people", PEOPLE.schema).append(PEOPLE)
     with (
         serving(catalog.application()) as uri,
-        Deployment(tmp_path_factory.mktemp("proxy"), uri, policies(), {"upstream": {"storage": azure}}) as deployment,
+        Deployment(tmp_path_factory.mktemp("proxy"), uri, policies(), {"upstream": {"storage": storage}}) as deployment,
     ):
         yield deployment
 
@@ -45,10 +62,10 @@ def proxy(azure, tmp_path_factory):
 def test_restricted_caller_reads_the_governed_rows(proxy, planning):
     table = proxy.client("ana", RESTRICTED, planning=planning).load_table("scratch.people")
     assert table.scan().to_arrow().to_pylist() == [{"email": "an***", "region": "EU"}]
-    assert KEY not in table.io.properties.values()
+    assert {KEY, TOKEN}.isdisjoint(table.io.properties.values())
 
 
-def test_exempt_caller_reads_from_azure(proxy, azure):
-    table = proxy.client("bo", EXEMPT, **azure).load_table("scratch.people")
-    assert table.metadata_location.startswith("abfs://")
+def test_exempt_caller_reads_from_the_cloud(proxy, scheme, storage):
+    table = proxy.client("bo", EXEMPT, **storage).load_table("scratch.people")
+    assert table.metadata_location.startswith(f"{scheme}://")
     assert table.scan().to_arrow().to_pylist() == PEOPLE.to_pylist()
