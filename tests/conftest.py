@@ -3,10 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.aws import OFFLINE_AWS
 from tests.support.catalog import Catalog
-from tests.support.deployment import OFFLINE_AWS
 
-# No S3 client may look for keys or a region beyond this machine.
 os.environ.update(OFFLINE_AWS)
 
 _PATIENT = {"deadline": None, "suppress_health_check": list(HealthCheck)}

@@ -8,7 +8,7 @@ import click
 
 from tests.benchmarks import builds, reads, report, scale, throughput
 from tests.benchmarks.rig import Rig
-from tests.support.deployment import OFFLINE_AWS
+from tests.support.aws import OFFLINE_AWS
 
 MEASURES = {
     measure.__name__: measure

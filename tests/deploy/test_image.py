@@ -17,7 +17,8 @@ from iceveil.cli.demo.story import seed
 from tests.deploy.commands import REPOSITORY, attempt, output
 from tests.deploy.debian import debian_root
 from tests.interop.stack.process import answers, server
-from tests.support.deployment import OFFLINE_AWS, Deployment, eventually
+from tests.support.aws import OFFLINE_AWS
+from tests.support.deployment import Deployment, eventually
 from tests.support.story import MASKED, RESTRICTED, column, story_policies
 
 _PIP_SETTINGS = ("index-url", "extra-index-url", "trusted-host", "proxy")

@@ -16,7 +16,7 @@ from iceveil.config.load import load_config
 from tests.deploy.cluster import api_server
 from tests.deploy.commands import REPOSITORY, attempt, output
 from tests.deploy.manifests import NAMESPACE, charted, helm, kustomized, project
-from tests.interop.stack.process import OFFLINE_AWS
+from tests.support.aws import OFFLINE_AWS
 from tests.support.catalog import Catalog
 from tests.support.deployment import JWT_ENTRY, KEY, SECRET, Deployment, eventually, merged
 from tests.support.story import MASKED, RESTRICTED, column

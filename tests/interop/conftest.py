@@ -11,7 +11,6 @@ from tests.interop.policies import EXEMPT, RESTRICTED
 from tests.interop.source import CATALOG, Source
 from tests.interop.stack.iceberg_rest import iceberg_rest_server
 from tests.interop.stack.minio import minio_server
-from tests.interop.stack.process import OFFLINE_AWS
 from tests.interop.stack.python_engines import duckdb_session, polars_session
 from tests.interop.stack.spark import CURRENT, NEWEST, OLD, spark_session
 
@@ -23,14 +22,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.is_relative_to(Path(__file__).parent):
             item.add_marker(pytest.mark.timeout(TIMEOUT_SECONDS))
-
-
-@pytest.fixture(scope="session", autouse=True)
-def offline_aws():
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in OFFLINE_AWS.items():
-            patch.setenv(name, value)
-        yield
 
 
 @pytest.fixture(scope="session")

@@ -18,6 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from pyiceberg.catalog.rest import RestCatalog
 
 from iceveil.cli.demo.servers import free_port, start_proxy
+from tests.support.aws import OFFLINE_AWS
 from tests.support.issuer import SigningKey
 
 ISSUER = "https://issuer.example.com"
@@ -29,12 +30,6 @@ JWT_ENTRY = {
     "audience": "iceveil",
     "public_key_file": "issuer.pem",
     "claims": {"user": "sub", "roles": "roles", "tags": {"dept_code": "dept_code"}},
-}
-OFFLINE_AWS = {
-    "AWS_EC2_METADATA_DISABLED": "true",
-    "AWS_REGION": "us-east-1",
-    "AWS_ACCESS_KEY_ID": "dummy",
-    "AWS_SECRET_ACCESS_KEY": "dummy",
 }
 KEY = SigningKey()
 

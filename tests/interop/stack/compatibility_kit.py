@@ -6,8 +6,9 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from tests.interop.stack.iceberg_rest import VERSION, class_path, server_jars
-from tests.interop.stack.process import OFFLINE_AWS, QUICK_JVM, environment, tail
+from tests.interop.stack.process import QUICK_JVM, environment, tail
 from tests.interop.stack.tools import maven_jars
+from tests.support.aws import OFFLINE_AWS
 
 SUITES = ("RESTCompatibilityKitCatalogTests", "RESTCompatibilityKitViewCatalogTests")
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.interop.stack.process import OFFLINE_AWS, QUICK_JVM, answers, free_ports, server
+from tests.interop.stack.process import QUICK_JVM, answers, free_ports, server
 from tests.interop.stack.s3 import S3
 from tests.interop.stack.tools import installed, maven_jars, run
+from tests.support.aws import OFFLINE_AWS
 
 VERSION = "1.11.0"
 LAUNCHER = Path(__file__).parent / "java" / "LoopbackRestServer.java"

@@ -8,9 +8,10 @@ from pathlib import Path
 import requests
 
 from tests.interop.stack.iceberg_rest import class_path
-from tests.interop.stack.process import OFFLINE_AWS, QUICK_JVM, free_ports, server
+from tests.interop.stack.process import QUICK_JVM, free_ports, server
 from tests.interop.stack.tools import conda_program, maven_jars
 from tests.interop.stack.worker import EngineError
+from tests.support.aws import OFFLINE_AWS
 
 VERSION = "483"
 LAUNCHER = Path(__file__).parent / "java" / "LoopbackTrino.java"

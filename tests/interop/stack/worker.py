@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 
-from tests.interop.stack.process import OFFLINE_AWS, environment, kill, tail
+from tests.interop.stack.process import environment, kill, tail
+from tests.support.aws import OFFLINE_AWS
 
 ROOT = Path(__file__).parents[3]
 
