@@ -14,6 +14,9 @@ from iceveil.policy.typed import Typed, derive, dtype, evaluate, type_name
 
 BOOLEAN = t.BooleanType()
 
+# Comparing a string with this many takes about a third of the time of hashing it.
+_FEW_STRINGS = 4
+
 
 def _connect(combine: Callable[..., pl.Expr], *terms: Typed) -> Typed:
     result = combine(term.expr for term in terms)
@@ -40,7 +43,8 @@ def _in(value: Typed, *items: Typed) -> Typed:
     type_ = comparable((value, *items))
     value = convert(value, type_)
     converted = [convert(item, type_) for item in items]
-    if any(item.literal is None for item in converted):
+    is_short = isinstance(type_, t.StringType) and len(items) <= _FEW_STRINGS and value.expr.meta.is_column()
+    if is_short or any(item.literal is None for item in converted):
         return _connect(pl.any_horizontal, *(_compare(operator.eq, value, item) for item in converted))
     options = pl.Series([evaluate(item).value for item in converted], dtype=dtype(type_))
     return derive(value.expr.is_in(options.implode()), BOOLEAN, value)
