@@ -43,9 +43,12 @@ def _encode(columns: Sequence[Column], arrays: Sequence[pa.Array]) -> list[Measu
     sink = pa.BufferOutputStream()
     fields = (column.arrow.with_type(array.type) for column, array in zip(columns, arrays, strict=True))
     batch = pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields))
-    leaves = (leaf for column in columns for leaf in column.leaves if leaf.may_have_dictionary)
-    coded = [b".".join(element["name"] for element in leaf.chain).decode() for leaf in leaves]
-    with pq.ParquetWriter(sink, batch.schema, use_dictionary=coded, **WRITER_OPTIONS) as writer:
+    leaves = [(leaf, array) for column, array in zip(columns, arrays, strict=True) for leaf in column.leaves]
+    coded = [leaf.path for leaf, _ in leaves if leaf.may_have_dictionary]
+    counted = [leaf.path for leaf, array in leaves if not _is_views(array)]
+    with pq.ParquetWriter(
+        sink, batch.schema, use_dictionary=coded, write_statistics=counted, **WRITER_OPTIONS
+    ) as writer:
         writer.write_batch(batch, row_group_size=len(batch))
     data = memoryview(sink.getvalue()).cast("B")
     (group,) = parquet.read_footer(data)["row_groups"]
@@ -65,10 +68,17 @@ def measure(column: Column, chunks: Sequence[Chunk], array: pa.Array | None) -> 
         found = None if leaf.repeated else stats.recorded_stats(chunk.metadata)
         if leaf.has_nan_count:
             found = stats.float_stats(leaf, leaf_arrays(array)[index])
+        elif array is not None and _is_views(array):
+            found = stats.view_stats(array)
         elif found and not found.is_complete:
             found = stats.byte_stats(leaf_arrays(array)[index])
         measured.append((chunk, found))
     return measured
+
+
+def _is_views(array: pa.Array) -> bool:
+    """Polars finds the bounds of these with no copy, and several times faster than the encoder does."""
+    return bool(pa.types.is_string_view(array.type))
 
 
 def _encode_constant(column: Column, value: pa.Scalar, rows: int) -> MeasuredChunk:

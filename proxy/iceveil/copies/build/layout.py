@@ -41,6 +41,10 @@ class Leaf:
     repeated: bool
 
     @property
+    def path(self) -> str:
+        return b".".join(element["name"] for element in self.chain).decode()
+
+    @property
     def physical_type(self) -> int:
         return int(self.chain[-1]["type"])
 

@@ -68,6 +68,13 @@ def float_stats(leaf: Leaf, array: pa.Array) -> ChunkStats:
     return ChunkStats(len(array), array.null_count, nans, struct.pack(form, low), struct.pack(form, high))
 
 
+def view_stats(array: pa.Array) -> ChunkStats:
+    """Measure a column of string views."""
+    series = pl.Series(array)
+    low, high = (None if bound is None else str(bound).encode() for bound in (series.min(), series.max()))
+    return ChunkStats(len(array), array.null_count, 0, low, high)
+
+
 def byte_stats(array: pa.Array) -> ChunkStats:
     """Measure a string or binary leaf whose bounds were too long for the encoder to record."""
     bounds = pc.min_max(array.cast(pa.large_binary()))
