@@ -6,7 +6,7 @@ import pytest
 from pyiceberg.types import StringType
 
 from iceveil.api import Refusal
-from tests.copies.harness import PEOPLE, keep, people, running
+from tests.copies.harness import PEOPLE, keep, mask, people, running
 from tests.support.tables import LocalTable, schema_of
 
 
@@ -156,3 +156,13 @@ async def test_only_a_list_that_the_table_has_is_built(proxy, three_files, build
     assert await proxy.open(copy, url.replace(f"snap-{snapshot}-0", "snap-123-0")) is None
     assert await proxy.open(copy, url.replace(f"snap-{snapshot}-0", f"snap-{snapshot}-9")) is None
     assert builds == []
+
+
+async def test_a_promoted_column_is_masked_as_its_new_type_before_any_new_snapshot(tmp_path, proxy):
+    table = LocalTable(tmp_path / "t", schema_of(id="int"))
+    table.append([{"id": 5_000_000}])
+    table.evolve(schema_of(id="long"))
+    copy = proxy.copy(table, (mask("id", "val * 1000"),))
+    assert await proxy.client_ids(copy) == await proxy.ids(copy) == [5_000_000_000]
+    assert await proxy.client_ids(copy, snapshot_id=table.snapshot_id) == [5_000_000_000]
+    assert await proxy.ids(copy, snapshot_id=table.snapshot_id) == [5_000_000_000]

@@ -79,6 +79,38 @@ def test_a_filter_compares_alike_before_and_after_a_type_is_promoted():
     assert len(run(redaction.compile(schema_of(old)), arrow(old, [(0.1,)]))) == 1
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "default", "promoted_default"),
+    [
+        ("int", "long", 7, 7),
+        ("float", "double", 0.5, 0.5),
+        ("decimal(4,2)", "decimal(12,2)", "1.50", Decimal("1.50")),
+        ("date", "timestamp", "2026-01-31", datetime.fromisoformat("2026-01-31T00:00")),
+    ],
+)
+def test_a_masked_field_has_its_promoted_type_in_older_schemas(old, new, default, promoted_default):
+    def fields(type_, **more):
+        return [field(1, "s", struct(field(2, "masked", type_, **more), field(3, "plain", type_)))]
+
+    def types(schema):
+        return [str(schema.find_type(field_id)).replace(" ", "") for field_id in (2, 3)]
+
+    before = fields(old, **{"initial-default": default})
+    redaction = resolved(table_of(before, fields(new)), mask("s.masked", "NULL")).redaction
+    program = redaction.compile(schema_of(before))
+    assert types(program.read_schema) == types(program.output_schema) == [new, old]
+    assert types(schema_of(redaction.visible_schema(struct(*before))["fields"])) == [new, old]
+    assert program.read_schema.find_field(2).initial_default == promoted_default
+    assert redaction.fingerprint != resolved(table_of(before), mask("s.masked", "NULL")).redaction.fingerprint
+
+
+def test_a_masked_field_keeps_an_older_type_that_was_not_promoted():
+    text, small, large = columns(x="string"), columns(x="int"), columns(x="long")
+    redaction = resolved(table_of(text, small, large), mask("x", "NULL")).redaction
+    shown = [redaction.visible_schema(struct(*each))["fields"][0]["type"] for each in (text, small, large)]
+    assert shown == ["string", "long", "long"]
+
+
 def test_a_schema_without_a_nested_input_is_refused():
     redaction = resolved(table_of(NESTED), row_filter("home.geo.lat > 0")).redaction
     with pytest.raises(Refusal, match="rows"):

@@ -8,11 +8,12 @@ from typing import Any
 
 import polars as pl
 from pyiceberg.schema import Schema, index_by_name
-from pyiceberg.types import NestedField, StructType
+from pyiceberg.types import IcebergType, NestedField, StructType
 
 from iceveil.api import Json, Refusal, fold_case
 from iceveil.policy.columns import find_field, sightings
 from iceveil.policy.frames import Frame, fields_read
+from iceveil.policy.promotion import promote
 from iceveil.policy.pruning import may_keep
 from iceveil.policy.tree import Call, Node, PolicyError
 from iceveil.policy.typed import Typed, column, looks_like_pattern, make_struct, struct_field
@@ -35,6 +36,8 @@ class Redaction:
     hidden_ids: frozenset[int] = frozenset()
     nullable_ids: frozenset[int] = frozenset()
     """The fields that their mask can make null."""
+    promoted: tuple[tuple[int, IcebergType], ...] = ()
+    """The newest type of each masked field that had a narrower one."""
     inputs: tuple[NestedField, ...] = ()
     """The top-level columns that the expressions read."""
     hash_key: str | None = field(default=None, repr=False)
@@ -46,7 +49,7 @@ class Redaction:
     @cached_property
     def fingerprint(self) -> str:
         """Equal for callers whose policies fold alike."""
-        essence = (_LANGUAGE_VERSION, self.filters, self.masks, self.hidden, self.hash_key)
+        essence = (_LANGUAGE_VERSION, self.filters, self.masks, self.hidden, self.promoted, self.hash_key)
         return hashlib.sha256(repr(essence).encode()).hexdigest()
 
     @property
@@ -56,7 +59,7 @@ class Redaction:
     def visible_schema(self, schema: Json) -> dict[str, Any]:
         """Any of the table's schemas, as the caller sees it."""
         kept = {key: schema[key] for key in ("type", "schema-id") if key in schema}
-        return {**kept, "fields": self._visible_fields(schema["fields"])}
+        return {**kept, "fields": self._visible_fields(promote(schema, dict(self.promoted))["fields"])}
 
     def _visible_fields(self, fields: Iterable[Json]) -> list[Json]:
         visible: list[Json] = []
@@ -90,6 +93,8 @@ class Redaction:
             raise Refusal(f"The policies {', '.join(self.policy_names)} do not fit this snapshot: {error}.") from None
 
     def _compile(self, wanted: Schema) -> Program:
+        if self.promoted:
+            wanted = Schema.model_validate(promote(wanted.model_dump(mode="json"), dict(self.promoted)))
         visible = self.visible_schema(wanted.model_dump(mode="json"))
         output = Schema.model_validate(visible)
         masks = {id_: node for id_, node in self.masks if find_field(output.fields, id_)}

@@ -10,6 +10,7 @@ from iceveil.policy.columns import Columns
 from iceveil.policy.folding import Folded, FoldedRestriction, uses_hash_key
 from iceveil.policy.frames import fields_read
 from iceveil.policy.mappings import reduce_subquery
+from iceveil.policy.promotion import promoted_types
 from iceveil.policy.redaction import NO_REDACTION, Redaction
 from iceveil.policy.simplify import condition, simplify
 from iceveil.policy.sql import render
@@ -156,6 +157,7 @@ def _redaction(effective: Sequence[Binding], columns: Columns, hash_key: str | N
         masked_ids=frozenset(columns.with_descendants(masks)),
         hidden_ids=frozenset(columns.with_emptied_structs(columns.with_descendants(hidden))),
         nullable_ids=frozenset(nullable),
+        promoted=tuple(promoted_types(columns, sorted(masks)).items()),
         inputs=columns.top_fields(fields_read(*nodes)),
         hash_key=hash_key if any(map(uses_hash_key, nodes)) else None,
         policy_names=_names(effective),
