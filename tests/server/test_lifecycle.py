@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import requests
+import yaml
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -61,6 +62,20 @@ def test_workers_share_the_port_the_metrics_the_trail_and_the_builds_and_a_dead_
         assert lake.stop() == 0
         assert not any(map(is_alive, worker_ids(lake)))
         assert lake.run("audit", "verify").returncode == 0
+
+
+def test_a_replaced_worker_does_not_serve_a_file_that_is_held(tmp_path_factory):
+    with story_lake(tmp_path_factory, story_policies(), {"workers": 2}) as lake:
+        eventually(lambda: lake.log().count("under policy revision") == 2, 90)
+        ok(lake.http("rae", RESTRICTED).get("/v1/config"))
+        (lake.directory / "policies.yaml").write_text(yaml.safe_dump(story_policies() | {"row_filters": {}}))
+        eventually(lambda: lake.metric("iceveil_reloads_total", result="held") == 2)
+        os.kill(min(worker_ids(lake)), signal.SIGKILL)
+        eventually(lambda: "this worker does not start" in lake.log(), 90)
+        assert column(lake.client("rae", RESTRICTED), "demo.regions", "id") == [1, 2, 4]
+        lake.process.send_signal(signal.SIGHUP)
+        eventually(lambda: lake.log().count("under policy revision") == 3, 90)
+        assert column(lake.client("rae", RESTRICTED), "demo.regions", "id") == [1, 2, 3, 4, 5]
 
 
 def test_sigterm_goes_unready_finishes_what_was_accepted_and_records_it(tmp_path_factory):

@@ -1,11 +1,12 @@
 import signal
+import time
 
 import pytest
 import yaml
 
 from tests.support.deployment import eventually, message, s3, table_path
 from tests.support.lake import story_lake
-from tests.support.story import FULL, MASKED, RESTRICTED, column, story_policies
+from tests.support.story import FULL, MASKED, RESTRICTED, column, grant, story_policies
 
 WHOLE = story_policies()
 WITHOUT_FILTER = {key: value for key, value in WHOLE.items() if key != "row_filters"}
@@ -34,8 +35,17 @@ def after(lake, result, action):
     eventually(lambda: lake.metric("iceveil_reloads_total", result=result) > before)
 
 
-def in_place(lake, content):
-    return lambda: (lake.directory / "policies.yaml").write_text(yaml.safe_dump(content))
+def in_place(lake, content, name="policies.yaml"):
+    return lambda: (lake.directory / name).write_text(yaml.safe_dump(content))
+
+
+@pytest.fixture
+def settle(lake):
+    """Lays settings over iceveil.yaml for one test."""
+    yield lambda **changes: lake.reload(lake.settings | changes, "iceveil.yaml")
+    lake.write("policies.yaml", WHOLE)
+    lake.write("iceveil.yaml", lake.settings)
+    after(lake, "applied", lambda: lake.process.send_signal(signal.SIGHUP))
 
 
 def test_a_tightened_policy_holds_at_once_for_plan_ids_and_keys_already_handed_out(lake):
@@ -94,6 +104,62 @@ def test_a_file_cut_short_of_what_gives_a_user_a_denied_role_waits_too(lake, sec
     lake.reload(denying)
     after(lake, "held", in_place(lake, {key: value for key, value in denying.items() if key != section}))
     assert "no_temps" in message(lake.http("rae", RESTRICTED).get(table_path("demo.regions")), 403)
+
+
+def test_it_waits_when_the_role_came_from_another_file(lake, settle):
+    lake.reload(story_policies(denies={"no_temps": {"roles": ["TEMP"], "tables": ["demo.*"]}}))
+    lake.write("people.yaml", {"users": {"rae": {"roles": ["TEMP"]}}})
+    settle(policy=[*lake.settings["policy"], {"plugin": "rules", "file": "people.yaml"}])
+    after(lake, "held", in_place(lake, {"users": {}}, "people.yaml"))
+    assert "no_temps" in message(lake.http("rae", RESTRICTED).get(table_path("demo.regions")), 403)
+
+
+def test_a_grant_cut_short_of_its_warehouse_waits(lake):
+    anywhere = grant("DEV", "demo.*", "read")
+    lake.reload(story_policies(anywhere | {"warehouse": "dev"}))
+    after(lake, "held", in_place(lake, story_policies(anywhere)))
+    assert "drops the warehouse of the grant to role DEV on demo.*" in lake.log()
+
+
+def test_a_delegation_cut_short_of_its_exceptions_waits_however_often_it_is_written(lake, settle):
+    entry = {"actor": "trino", "users": ["*"]}
+    settle(delegation=[entry | {"except_users": ["admin"]}])
+    for _ in range(2):
+        after(lake, "held", in_place(lake, lake.settings | {"delegation": [entry]}, "iceveil.yaml"))
+    assert "drops except_users of the delegation to trino" in lake.log()
+
+
+def test_a_plugin_cut_short_of_an_option_waits(lake, settle):
+    rule = f"{lake.catalog.uri}/v1/data/trino/rule"
+    opa = {"plugin": "opa", "column_masking_uri": rule}
+    settle(policy=[*lake.settings["policy"], opa | {"row_filters_uri": rule}])
+    after(lake, "held", in_place(lake, lake.settings | {"policy": [*lake.settings["policy"], opa]}, "iceveil.yaml"))
+    assert "drops opa.row_filters_uri" in lake.log()
+
+
+def test_a_file_that_is_made_anew_and_then_written_is_not_taken_for_a_rename(lake):
+    def save_with_a_backup():
+        path = lake.directory / "policies.yaml"
+        path.rename(path.with_suffix(".bak"))
+        with path.open("w") as file:
+            time.sleep(0.05)
+            file.write(yaml.safe_dump(WITHOUT_FILTER))
+
+    after(lake, "held", save_with_a_backup)
+    assert ids(lake) == [1, 2, 4]
+
+
+def test_a_new_file_is_watched_while_it_is_broken_and_renames_stay_trusted_meanwhile(lake, settle):
+    def marking(key):
+        return {"markings": {"PII": {key: ["CLEARED"], "tables": ["demo.user_info"]}}}
+
+    lake.write("markings.yaml", marking("role"))
+    policy = [*lake.settings["policy"], {"plugin": "markings", "file": "markings.yaml"}]
+    after(lake, "failed", lambda: lake.write("iceveil.yaml", lake.settings | {"policy": policy}))
+    after(lake, "failed", lambda: lake.write("policies.yaml", WITHOUT_FILTER))
+    after(lake, "applied", lambda: lake.write("markings.yaml", marking("roles")))
+    assert "PII" in message(lake.http("rae", RESTRICTED).get(table_path("demo.user_info")), 403)
+    assert ids(lake) == [1, 2, 3, 4, 5]
 
 
 def test_taking_an_exempting_role_from_a_user_does_not_wait(lake):

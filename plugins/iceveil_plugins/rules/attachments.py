@@ -1,11 +1,11 @@
-"""Spells the file's policies out as one rule for each table pattern and column or subject."""
+"""Spells the file out for the inventory: one entry for each table pattern and column or subject."""
 
 from collections.abc import Iterator
 from itertools import product
 from typing import Literal
 
-from iceveil.api import Pattern, PolicyKind, Restriction, Rule, parse_name
-from iceveil_plugins.rules.document import Access, Deny, HiddenColumn, Mask, Policies, Policy, RowFilter
+from iceveil.api import Granted, Pattern, PolicyKind, Restriction, Rule, parse_name
+from iceveil_plugins.rules.document import Access, HiddenColumn, Mask, Policies, Policy, RowFilter
 
 
 def subjects(access: Access) -> list[str]:
@@ -13,26 +13,29 @@ def subjects(access: Access) -> list[str]:
     return [*(f"role {role}" for role in access.roles), *(f"user {user}" for user in access.users)]
 
 
+def list_grants(policies: Policies) -> Iterator[Granted]:
+    for grant in policies.grants:
+        for subject, table in product(subjects(grant), grant.tables):
+            yield Granted(subject=subject, table=table, warehouse=grant.warehouse)
+
+
+def list_memberships(policies: Policies) -> Iterator[tuple[str, str]]:
+    yield from ((f"user {name}", f"role {held}") for name, user in policies.users.items() for held in user.roles)
+    yield from ((f"role {name}", f"role {held}") for name, role in policies.roles.items() for held in role.inherits)
+
+
 def list_rules(policies: Policies) -> Iterator[Rule]:
     """Every denial and restriction, in the file's order."""
     for name, deny in policies.denies.items():
-        for table, subject in product(deny.tables, _denied(deny, policies)):
-            yield _rule(PolicyKind.DENY, name, deny, table, deny.warehouse, subject, None)
+        for table in deny.tables:
+            for subject in subjects(deny):
+                yield _rule(PolicyKind.DENY, name, deny, table, deny.warehouse, subject, None)
     for name, row_filter in policies.row_filters.items():
         yield from _row_rules(name, row_filter)
     for name, mask in policies.masks.items():
         yield from _column_rules(PolicyKind.MASKING_POLICY, name, mask, policies)
     for name, hidden in policies.hidden_columns.items():
         yield from _column_rules(PolicyKind.HIDDEN_COLUMN, name, hidden, policies)
-
-
-def _denied(deny: Deny, policies: Policies) -> list[str]:
-    """With those to whom `roles` and `users` give a denied role: a file cut short there would lift the deny."""
-    roles = list(deny.roles)
-    for role in roles:  # Grows as it goes, to reach every depth.
-        roles += [name for name, heir in policies.roles.items() if role in heir.inherits and name not in roles]
-    users = [name for name, user in policies.users.items() if any(role in roles for role in user.roles)]
-    return subjects(deny.model_copy(update={"roles": roles, "users": [*deny.users, *users]}))
 
 
 def _row_rules(name: str, policy: RowFilter) -> Iterator[Rule]:

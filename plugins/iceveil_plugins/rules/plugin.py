@@ -15,6 +15,7 @@ from iceveil.api import (
     read_yaml,
     validate,
 )
+from iceveil_plugins.rules.attachments import list_grants, list_memberships
 from iceveil_plugins.rules.checks import find_problems, find_sql_problems
 from iceveil_plugins.rules.document import Policies
 from iceveil_plugins.rules.rulebook import Rulebook
@@ -64,4 +65,10 @@ class RulesPolicy:
         return self._rulebook.decide(request.resource, request.principal.user, request.principal.roles)
 
     def inventory(self) -> Inventory:
-        return Inventory(rules=self._rulebook.rules, revision=self._revision, files=(self._file,))
+        return Inventory(
+            revision=self._revision,
+            files=(self._file,),
+            rules=self._rulebook.rules,
+            grants=frozenset(list_grants(self._rulebook.policies)),
+            memberships=frozenset(list_memberships(self._rulebook.policies)),
+        )

@@ -173,12 +173,24 @@ class Rule:
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
+class Granted:
+    """One table pattern that is granted to one `user NAME` or `role NAME`."""
+
+    subject: str
+    table: str
+    warehouse: str | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Inventory:
     revision: str
     """Changes whenever the policies do."""
     files: tuple[Path, ...] = ()
     """When one changes, the core starts a new instance of the plugin and closes this one."""
     rules: tuple[Rule, ...] = ()
+    grants: frozenset[Granted] = frozenset()
+    memberships: frozenset[tuple[str, str]] = frozenset()
+    """Each `user NAME` or `role NAME` with a `role NAME` that the plugin gives it."""
 
 
 @runtime_checkable

@@ -2,9 +2,9 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from iceveil.api import ConfigError
 from iceveil.config.load import Config, load_config
@@ -12,6 +12,7 @@ from iceveil.gate.policies import Policies
 from iceveil.server.plugins import close_plugins
 from iceveil.server.revisions import lost_policies, with_withdrawals
 from iceveil.server.runtime import Runtime
+from iceveil.server.stamps import Stamp, arrived_whole, stamp_of
 from iceveil.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -23,19 +24,17 @@ _REVISION = metrics.gauge("policy_revision_info", "1 for the policy revision in 
 _POLL_SECONDS = 0.25
 
 
-class Stamp(NamedTuple):
-    identity: tuple[str, int]
-    """Changes when the file is replaced by a rename or a symlink swap."""
-    content: tuple[int, int]
-
-
 class Reloader:
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, announce: Callable[[str], None]) -> None:
+        """After each attempt, `announce` is told the revision that was last applied."""
         self._runtime, self._entrance = runtime, runtime.gate.entrance
-        self._config = runtime.config
+        self._config, self._announce = runtime.config, announce
+        self._applied = self._entrance.policies
         self._requested = asyncio.Event()
         self._retiring: set[asyncio.Task[None]] = set()
-        self._seen = self._in_force = self._stamps()
+        self._broken_files: set[Path] = set()
+        self._written_in_place: set[Path] = set()
+        self._seen = self._stamps()
         _REVISION.labels(self._entrance.policies.revision).set(1)
         for result in ("applied", "failed", "held"):
             _RELOADS.labels(result)
@@ -53,23 +52,26 @@ class Reloader:
             stamps = await asyncio.to_thread(self._stamps)
             # Only once it has stood still for a poll: a writer may be in the middle of it.
             if is_requested or self._seen != stamps == previous:
-                is_whole = is_requested or all(self._was_replaced(path, stamp) for path, stamp in stamps.items())
-                self._seen = stamps
-                result = await self._reload(is_whole=is_whole)
+                self._note_changes(stamps)
+                result = await self._reload(is_whole=is_requested or not self._written_in_place)
+                self._announce(self._applied.revision)
                 _RELOADS.labels(result).inc()
                 _IS_STALE.set(result != "applied")
             previous = stamps
 
-    def _was_replaced(self, path: Path, stamp: Stamp | None) -> bool:
-        """True of an unchanged file too, unless an earlier change to it is still held back."""
-        before = self._seen.get(path)
-        if before is None or stamp is None:
-            return False
-        return before.identity != stamp.identity or stamp == self._in_force.get(path)
+    def _note_changes(self, stamps: dict[Path, Stamp | None]) -> None:
+        for path, stamp in stamps.items():
+            if (before := self._seen.get(path)) == stamp:
+                continue
+            if arrived_whole(before, stamp):
+                self._written_in_place.discard(path)
+            else:
+                self._written_in_place.add(path)
+        self._seen = stamps
 
     def _stamps(self) -> dict[Path, Stamp | None]:
         files = (file for inventory in self._entrance.policies.inventories.values() for file in inventory.files)
-        return {path: _stamp(path) for path in (self._config.path, *files)}
+        return {path: stamp_of(path) for path in (self._config.path, *files, *self._broken_files)}
 
     async def _reload(self, *, is_whole: bool) -> str:
         try:
@@ -77,12 +79,14 @@ class Reloader:
             self._swap(with_withdrawals(self._entrance.policies, config.settings))
             policies = Policies(config, await self._runtime.upstream.start(config.specs("policy")))
         except ConfigError as error:
+            # One of them may be new, and so not watched yet.
+            self._broken_files = {Path(problem.file) for problem in error.problems if problem.file}
             log.error("The policies were not reloaded, and the last good ones stay in force: %s", error)
             return "failed"
         except Exception:
             log.exception("The policies were not reloaded, and the last good ones stay in force")
             return "failed"
-        if not is_whole and (lost := lost_policies(self._entrance.policies, policies)):
+        if not is_whole and (lost := lost_policies(self._applied, policies)):
             log.warning(
                 "A file written in place drops %s, and may be cut short. None of it applies until SIGHUP",
                 ", ".join(lost),
@@ -98,7 +102,7 @@ class Reloader:
         reloadable = {"policy", "listings", "delegation"}
         if config.settings.model_dump(exclude=reloadable) != self._config.settings.model_dump(exclude=reloadable):
             log.warning("Settings other than policy, listings and delegation take effect at the next restart")
-        self._in_force = self._seen
+        self._applied, self._written_in_place = policies, set()
         task = asyncio.create_task(self._retire(old))
         self._retiring.add(task)
         task.add_done_callback(self._retiring.discard)
@@ -113,11 +117,3 @@ class Reloader:
         """Requests that began under them may still be calling them."""
         await asyncio.sleep(self._config.settings.upstream.timeout)
         await close_plugins(policies.plugins)
-
-
-def _stamp(path: Path) -> Stamp | None:
-    try:
-        status = path.stat()
-        return Stamp((str(path.resolve()), status.st_ino), (status.st_mtime_ns, status.st_size))
-    except OSError:
-        return None

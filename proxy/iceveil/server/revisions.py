@@ -1,21 +1,63 @@
 """Compares the policies in force with those on disk."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import product
 
 from iceveil.api import Rule
-from iceveil.config.settings import Listing, Settings
+from iceveil.config.settings import Delegation, Listing, Settings
 from iceveil.gate.policies import Policies
 
 
 def lost_policies(before: Policies, after: Policies) -> list[str]:
-    """The plugins and policies that are gone, or weaker in a way that a file cut short could explain."""
+    """What is gone, or weaker in a way that a file cut short could explain."""
+    return [
+        *_lost_options(before, after),
+        *_lost_rules(_rules(before), _rules(after)),
+        *_lost_warehouses(before, after),
+        *_lost_exceptions(before.delegation, after.delegation),
+    ]
 
-    def rules(policies: Policies) -> list[Rule]:
-        return [rule for inventory in policies.inventories.values() for rule in inventory.rules]
 
-    plugins = {running.name for running in before.plugins} - {running.name for running in after.plugins}
-    return [*sorted(plugins), *_lost_rules(rules(before), rules(after))]
+def _lost_options(before: Policies, after: Policies) -> Iterator[str]:
+    kept = {spec.name: spec.options.model_fields_set for spec in after.config.specs("policy")}
+    for spec in before.config.specs("policy"):
+        if spec.name not in kept:
+            yield spec.name
+        else:
+            yield from (f"{spec.name}.{key}" for key in sorted(spec.options.model_fields_set - kept[spec.name]))
+
+
+def _rules(policies: Policies) -> list[Rule]:
+    """A rule about a role counts for all who are given that role too, by whichever plugin."""
+    members = defaultdict(set)
+    for inventory in policies.inventories.values():
+        for member, role in inventory.memberships:
+            members[role].add(member)
+    waiting = [rule for inventory in policies.inventories.values() for rule in inventory.rules]
+    found: set[Rule] = set()
+    while waiting:
+        if (rule := waiting.pop()) not in found:
+            found.add(rule)
+            waiting += (replace(rule, subject=member) for member in members.get(rule.subject or "", ()))
+    return list(found)
+
+
+def _lost_warehouses(before: Policies, after: Policies) -> Iterator[str]:
+    old, new = ({g for each in p.inventories.values() for g in each.grants} for p in (before, after))
+    widened = (new - old) & {replace(grant, warehouse=None) for grant in old}
+    yield from sorted(f"the warehouse of the grant to {grant.subject} on {grant.table}" for grant in widened)
+    for name, listing in after.listings.items():
+        if listing.warehouse is None and name in before.listings and before.listings[name].warehouse:
+            yield f"the warehouse of the listing {name}"
+
+
+def _lost_exceptions(before: Sequence[Delegation], after: Sequence[Delegation]) -> Iterator[str]:
+    for old, new in product(before, after):
+        is_successor = new not in before and new.actor == old.actor and not set(new.users).isdisjoint(old.users)
+        if is_successor and not set(old.except_users) <= set(new.except_users):
+            yield f"except_users of the delegation to {old.actor}"
 
 
 def _lost_rules(before: Iterable[Rule], after: Iterable[Rule]) -> list[str]:

@@ -16,7 +16,7 @@ from prometheus_client import multiprocess
 
 from iceveil.api import ConfigError
 from iceveil.config.load import Config, load_config
-from iceveil.server.worker import Sockets, open_sockets, serve
+from iceveil.server.worker import Siblings, Sockets, open_sockets, serve
 from iceveil.telemetry.logs import configure_logs
 from iceveil.telemetry.metrics import WORKERS_DIRECTORY
 
@@ -40,12 +40,13 @@ def run(config: Config) -> int:
         return _Supervisor(config, sockets, directory).run()
 
 
-def _work(path: Path, sockets: Sockets) -> None:
+def _work(path: Path, sockets: Sockets, revision_file: Path, is_replacement: bool) -> None:
     parent = multiprocessing.parent_process()
+    assert parent is not None
     try:
         config = load_config(path)
         configure_logs(config.settings.log_level)
-        uvloop.run(serve(config, sockets, parent.sentinel if parent else None))
+        uvloop.run(serve(config, sockets, Siblings(parent.sentinel, revision_file, is_replacement)))
     except ConfigError as error:
         print(error, file=sys.stderr)
         sys.exit(_BAD_CONFIGURATION)
@@ -54,15 +55,16 @@ def _work(path: Path, sockets: Sockets) -> None:
 class _Supervisor:
     def __init__(self, config: Config, sockets: Sockets, metrics_directory: str) -> None:
         self._config, self._sockets, self._metrics_directory = config, sockets, metrics_directory
+        self._revision_file = Path(metrics_directory, "revision")
         self._workers: list[BaseProcess] = []
         self._is_stopping = False
 
     def run(self) -> int:
-        signal.signal(signal.SIGHUP, lambda number, _: self._pass_on(number))
+        signal.signal(signal.SIGHUP, lambda *_: self._reload())
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._stop())
         for _ in range(self._config.settings.workers):
-            self._spawn()
+            self._spawn(is_replacement=False)
         first, status = list(self._workers), 0
         while self._workers:
             wait([worker.sentinel for worker in self._workers])
@@ -73,19 +75,24 @@ class _Supervisor:
                     status = _BAD_CONFIGURATION
                     self._stop()
                 elif not self._is_stopping:
-                    # A replacement that meets a broken policy file is tried again until the file is mended.
+                    # A replacement that meets a broken or held policy file is tried again until that is settled.
                     log.error("Worker %s ended with status %s; starting another", worker.pid, worker.exitcode)
                     time.sleep(_RESTART_DELAY_SECONDS)
-                    self._spawn()
+                    self._spawn(is_replacement=True)
         return status
 
-    def _spawn(self) -> None:
+    def _spawn(self, *, is_replacement: bool) -> None:
         if self._is_stopping:
             return
+        arguments = (self._config.path, self._sockets, self._revision_file, is_replacement)
         # Not forked: Polars' and Arrow's thread pools do not survive it.
-        worker = multiprocessing.get_context("spawn").Process(target=_work, args=(self._config.path, self._sockets))
+        worker = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
         worker.start()
         self._workers.append(worker)
+
+    def _reload(self) -> None:
+        self._revision_file.unlink(missing_ok=True)
+        self._pass_on(signal.SIGHUP)
 
     def _stop(self) -> None:
         self._is_stopping = True

@@ -8,7 +8,9 @@ import socket
 import ssl
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
@@ -29,6 +31,31 @@ _QUIET_SECONDS = 0.25
 class Sockets:
     data: socket.socket
     admin: socket.socket
+
+
+@dataclass(frozen=True)
+class Siblings:
+    """What one of several workers knows of the others."""
+
+    supervisor: int
+    """A descriptor that closes when the supervisor ends."""
+    revision_file: Path
+    """Holds the revision that a worker last applied. SIGHUP removes it."""
+    is_replacement: bool
+
+    def join(self, config: Config, revision: str) -> None:
+        """The others may be holding back the files on disk, which a replacement must then not serve."""
+        with suppress(FileNotFoundError):
+            if self.is_replacement and self.revision_file.read_text("ascii") != revision:
+                message = "the policies on disk are not those in force, so this worker does not start"
+                raise ConfigError([Problem(str(config.path), "", message, "if the files are whole, send SIGHUP")])
+        self.announce(revision)
+
+    def announce(self, revision: str) -> None:
+        try:
+            self.revision_file.write_text(revision, "ascii")
+        except OSError as error:
+            log.warning("A replaced worker may not start until SIGHUP: %s", error)
 
 
 def open_sockets(config: Config) -> Sockets:
@@ -59,17 +86,19 @@ def tls_context(config: Config) -> ssl.SSLContext | None:
     return context
 
 
-async def serve(config: Config, sockets: Sockets, parent: int | None = None) -> None:
-    """Until SIGTERM or SIGINT, or until `parent`, a supervisor's sentinel, closes."""
+async def serve(config: Config, sockets: Sockets, siblings: Siblings | None = None) -> None:
+    """Until SIGTERM or SIGINT, or until the supervisor ends."""
     loop = asyncio.get_running_loop()
     stop = asyncio.Event()
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(signal_number, stop.set)
-    if parent is not None:
-        loop.add_reader(parent, _orphaned, parent, stop)
+    if siblings:
+        loop.add_reader(siblings.supervisor, _orphaned, siblings.supervisor, stop)
     async with open_runtime(config) as runtime:
+        if siblings:
+            siblings.join(config, runtime.gate.entrance.policies.revision)
         await _open_store(runtime)
-        reloader = Reloader(runtime)
+        reloader = Reloader(runtime, siblings.announce if siblings else lambda _: None)
         loop.add_signal_handler(signal.SIGHUP, reloader.request)
         watching = asyncio.create_task(reloader.watch())
         front = Front(runtime.gate, runtime.audit, runtime.copies.bucket)

@@ -145,9 +145,7 @@ async def test_the_inventory_lists_each_attachment_and_denied_subject(load, tmp_
     assert inventory.files == (tmp_path / "policies.yaml",)
     assert [(rule.name, rule.table, rule.subject) for rule in inventory.rules] == [
         ("temps", "hr.*", "role TEMP"),
-        ("temps", "hr.*", "role INTERN"),
         ("temps", "hr.pay", "role TEMP"),
-        ("temps", "hr.pay", "role INTERN"),
         ("trial", "hr.pay", "user *"),
         ("m", "a.b", "c"),
     ]
