@@ -10,7 +10,7 @@ from iceveil_plugins.markings.stamps import INPUTS, MARKINGS, ORIGINS, split_mar
 _LIST_ITEM = re.compile(r'(?:"[^"]*"?|[^,"])+')
 _SPEC_KEY = re.compile(r"[a-z0-9-]+")
 _MAX_INPUTS = 256
-_NEAR_MISSES = (MARKINGS.removesuffix("s"), INPUTS.removesuffix("s"))
+_NEAR_MISS = re.compile(r"iceveil\.(marking|input)|(snapshot.property.)?iceveil[\W_]*+(marking|input|lineage)s?$")
 
 
 def updates_of(body: Json) -> list[tuple[str, Json]]:
@@ -28,8 +28,9 @@ def snapshot_of(update: Json) -> Json:
         raise BadRequest("A snapshot needs a whole number as its `snapshot-id`, and an object as its `summary`")
     for key in map(fold_case, snapshot.get("summary") or ()):
         # A slip here would leave the data unmarked, with nothing to show for it.
-        if key.startswith(_NEAR_MISSES) and key not in (MARKINGS, INPUTS, ORIGINS):
-            raise BadRequest(f"Unknown snapshot property {key}; a writer can set {MARKINGS} and {INPUTS}")
+        if (near := _NEAR_MISS.match(key)) and key not in (MARKINGS, INPUTS, ORIGINS):
+            meant = MARKINGS if "marking" in near[0] else INPUTS
+            raise BadRequest(f"Unknown snapshot property {key}; did you mean {meant}?")
     return snapshot
 
 

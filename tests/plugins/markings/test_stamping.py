@@ -79,6 +79,12 @@ async def test_a_relative_that_is_gone_makes_the_writer_try_again(lake, fields):
         ({"iceveil.markings": "pii"}, "Unknown marking pii .*did you mean PII"),
         ({"iceveil.marking": "PII"}, "Unknown snapshot property iceveil.marking;"),
         ({"iceveil.input": "raw.customers"}, "Unknown snapshot property iceveil.input;"),
+        ({"iceveil_markings": "PII"}, r"iceveil_markings; did you mean iceveil\.markings\?"),
+        ({"Iceveil-Markings": "PII"}, r"did you mean iceveil\.markings\?"),
+        ({"snapshot-property.iceveil.markings": "PII"}, r"did you mean iceveil\.markings\?"),
+        ({"iceveil.markings.PII": "true"}, r"did you mean iceveil\.markings\?"),
+        ({"iceveil.lineage": "raw.customers"}, r"did you mean iceveil\.inputs\?"),
+        ({"iceveil_input": "raw.customers"}, r"did you mean iceveil\.inputs\?"),
         ({"iceveil.markings": ["PII"]}, "comma-separated text"),
         ({"iceveil.inputs": 'raw.orders, raw."a,b"'}, 'no table raw."a,b"'),
         ({"iceveil.inputs": "orders"}, "needs its namespace"),
@@ -89,6 +95,12 @@ async def test_a_relative_that_is_gone_makes_the_writer_try_again(lake, fields):
 async def test_a_bad_snapshot_property_is_named(lake, summary, words):
     with pytest.raises(BadRequest, match=words):
         await lake.review("work.t", lake.snapshot(1, summary=summary))
+
+
+@pytest.mark.parametrize("key", ["markings", "dbt.lineage", "iceveil_input_rows", "iceveil.audit.spool.1"])
+async def test_an_unrelated_snapshot_property_is_kept(lake, key):
+    await lake.commit("work.t", lake.snapshot(1, summary={key: "x"}))
+    assert lake.table("work.t").metadata["snapshots"][0]["summary"][key] == "x"
 
 
 @pytest.mark.parametrize("odd", [{"Summary": {}}, {"parent_snapshot_id": 1}, {"snapshot-id": "2"}])
