@@ -63,6 +63,7 @@ class Declared:
         self._inputs: dict[Name, set[Name]] = defaultdict(set)
         self._exact_sources: dict[Name, set[str]] = defaultdict(set)
         self._glob_sources: list[tuple[Pattern, str]] = []
+        self._above: dict[Name, frozenset[str]] = {}
         for output, inputs in file.lineage.items():
             self._inputs[loose_name(parse_name(output))].update(map(parse_name, inputs))
         for name, marking in file.markings.items():
@@ -79,6 +80,18 @@ class Declared:
 
     def inputs_of(self, table: Name) -> frozenset[Name]:
         return frozenset(self._inputs.get(loose_name(table), ()))
+
+    def at_ancestors(self, table: Name) -> frozenset[str]:
+        """The markings whose `tables` name one that this is built from, through any number of steps."""
+        key = loose_name(table)
+        if key in self._inputs and key not in self._above:
+            ancestors: set[Name] = set()
+            found = self.inputs_of(table)
+            while found:
+                ancestors |= found
+                found = frozenset[Name]().union(*map(self.inputs_of, found)) - ancestors
+            self._above[key] = frozenset[str]().union(*map(self.at_source, ancestors))
+        return self._above.get(key, frozenset())
 
     def holds(self, principal: Principal, marking: str) -> bool:
         """Nobody holds a marking that the file lacks."""

@@ -25,6 +25,11 @@ class Input:
     stopped: frozenset[str]
     upstream: frozenset[Name]
     """Its own inputs, where its snapshots may not show their markings yet."""
+    awaited: frozenset[str] | None
+    """If its stamps are complete but for sources that were marked since, the markings of those."""
+
+    def takes(self, offered: frozenset[str]) -> frozenset[str]:
+        return offered - self.stopped if self.awaited is None else offered & self.awaited
 
 
 async def load_inputs(
@@ -52,21 +57,21 @@ def _input(declared: Declared, name: Name, table: Table | None, commits: Sequenc
     upstream = frozenset[Name]().union(*map(declared_inputs, arriving))
     check_input_count(upstream)
     stamps = set(map(stamp_of, snapshots_of(table)))
-    # A snapshot with no stamp is older than its lineage, or was written around the proxy.
-    if arriving or not stamps or None in stamps:
-        upstream |= declared.inputs_of(name)
     stops = stopped(name, table)
-    added = frozenset[str]().union(*map(added_markings, arriving)) - stops
-    return Input(table is not None or bool(commits), in_force(declared, name, table) | added, stops, upstream)
+    markings = in_force(declared, name, table) | (frozenset[str]().union(*map(added_markings, arriving)) - stops)
+    # A snapshot with no stamp is older than its lineage, or was written around the proxy.
+    is_stamped = stamps and None not in stamps and not arriving
+    awaited = declared.at_ancestors(name) - markings - stops if is_stamped else None
+    if awaited or not is_stamped:
+        upstream |= declared.inputs_of(name)
+    return Input(table is not None or bool(commits), markings, stops, upstream, awaited)
 
 
 def _spread(inputs: dict[Name, Input]) -> dict[Name, Input]:
     """Repeats until nothing changes, which also ends a cycle."""
     while True:
         spread = {
-            name: replace(
-                each, markings=each.markings.union(*(inputs[n].markings - each.stopped for n in each.upstream))
-            )
+            name: replace(each, markings=each.markings.union(*(each.takes(inputs[n].markings) for n in each.upstream)))
             for name, each in inputs.items()
         }
         if spread == inputs:

@@ -1,3 +1,5 @@
+from unittest.mock import AsyncMock
+
 import pytest
 
 from iceveil.api import BadRequest, Conflict, Refusal
@@ -127,9 +129,41 @@ async def test_lineage_reaches_through_a_table_in_between(lake, middle):
 
 
 async def test_an_input_that_was_built_from_unmarked_data_passes_nothing_on(lake):
-    await lake.bypass("stage.customers", lake.snapshot(1, summary={"iceveil.markings": ""}))
-    await lake.commit("marts.orders", lake.snapshot(1), who=lake.uma)
-    assert lake.stamps("marts.orders") == [""]
+    await lake.stop("stage.customers")
+    await lake.commit("stage.customers", lake.snapshot(1))
+    await lake.commit("marts.orders", lake.snapshot(1))
+    await lake.commit("raw.orders", lake.snapshot(1, summary={"iceveil.markings": "FIN"}))
+    await lake.commit("work.t", lake.snapshot(1, summary={"iceveil.inputs": "marts.orders"}), who=lake.uma)
+    assert (lake.stamps("marts.orders"), lake.stamps("work.t")) == ([""], [None])
+
+
+@pytest.mark.parametrize(
+    ("built", "stopped", "stamp"),
+    [
+        (["stage.customers"], None, "PII"),
+        (["marts.orders", "stage.customers"], None, "PII"),
+        (["loop.a", "loop.b"], None, "PII"),
+        (["marts.orders", "stage.customers"], "marts.orders", None),
+        (["marts.orders", "stage.customers"], "stage.customers", None),
+    ],
+)
+async def test_a_source_marked_after_its_outputs_were_built_reaches_through_them_to_a_stop(lake, built, stopped, stamp):
+    for name in built:
+        await lake.bypass(name, lake.snapshot(1, summary={"iceveil.markings": ""}))
+    if stopped:
+        await lake.stop(stopped)
+    await lake.commit("work.t", lake.snapshot(1, summary={"iceveil.inputs": built[0]}))
+    assert lake.stamps("work.t") == [stamp]
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+async def test_nothing_is_loaded_past_an_input_that_carries_or_stops_its_sources_markings(lake, is_stopped):
+    await lake.bypass("marts.orders", lake.snapshot(1, summary={"iceveil.markings": "" if is_stopped else "PII"}))
+    if is_stopped:
+        await lake.stop("marts.orders")
+    lake.context.load_table = AsyncMock(wraps=lake.context.load_table)
+    await lake.review("work.t", lake.snapshot(1, summary={"iceveil.inputs": "marts.orders"}))
+    lake.context.load_table.assert_awaited_once_with(make_resource("marts.orders"))
 
 
 async def test_a_lineage_cycle_ends_and_passes_its_markings_round(lake):
