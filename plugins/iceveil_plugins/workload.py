@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 import orjson
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from iceveil.api import Context, Credential, OneOrMore, Options, Principal, Text, Unauthenticated
 from iceveil_plugins.marks import WORKLOAD_HEADERS, names_workload_provider
@@ -15,6 +15,7 @@ from iceveil_plugins.oidc.key_set import KeySet
 from iceveil_plugins.oidc.keys import ALGORITHMS
 from iceveil_plugins.oidc.sources import IssuerOptions, KeySource
 from iceveil_plugins.oidc.verify import DEFAULT_LEEWAY, Leeway, Token, read_token, verify
+from iceveil_plugins.roles import checked_role
 
 Provider = Literal["AWS", "AZURE", "GCP", "OIDC"]
 
@@ -30,7 +31,7 @@ _SUBJECTS = {
 
 class Workload(IssuerOptions):
     user: Text
-    role: Text
+    role: Annotated[Text, AfterValidator(checked_role)]
     type: Annotated[Provider, BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)]
     subject: Text
     """AWS: the role's ARN. AZURE: the object id. GCP: the service account's unique id. OIDC: the `sub`."""

@@ -35,3 +35,23 @@ def test_a_failure_leaves_stdout_empty_and_its_escapes_as_text(configure):
     result = configure({"\x1b[2Jgrants": []}).cli("check")
     assert (result.exit_code, result.stdout) == (2, "")
     assert "\\x1b[2Jgrants: unknown key" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("prefix", "user", "role", "warns"),
+    [
+        ("", "acme", "partner", True),
+        ("", "acme", "external", False),
+        ("", "ana", "partner", False),
+        ("ext:", "bolt", "partner", True),
+        ("ext:", "acme", "partner", False),
+    ],
+)
+def test_an_insiders_token_for_a_consumer_comes_with_a_warning(configure, prefix, user, role, warns):
+    settings = {
+        "identity": [{"plugin": "tokens", "user_prefix": prefix}],
+        "listings": {"shop": {"tables": ["demo.regions"], "consumers": ["acme", "ext:bolt"]}},
+    }
+    result = configure({"version": 1}, settings).cli("token", "create", "--user", user, "--role", role)
+    assert (result.exit_code, len(result.stdout.split())) == (0, 1)
+    assert ("listing shop, and a consumer needs the role external" in result.stderr) is warns

@@ -115,3 +115,8 @@ async def test_removing_or_changing_an_identity_ends_its_tokens(issuer, after, v
 async def test_an_identity_that_could_never_match_or_matches_twice_is_a_configuration_error(issuer, changes, cause):
     with pytest.raises(ConfigError, match=cause):
         await log_in(issuer, "", {}, *changes)
+
+
+async def test_the_consumers_role_in_another_letter_case_is_a_configuration_error(issuer):
+    with pytest.raises(ConfigError, match="role: write external; EXTERNAL would be an insider's role"):
+        await log_in(issuer, "", {}, {"role": "EXTERNAL"})

@@ -7,5 +7,8 @@ from click.testing import CliRunner
 
 def run_command(command, entries, *arguments):
     """`entries` holds the plugin's options by entry name. A `ConfigError` is raised, not printed."""
-    deployment = SimpleNamespace(options=lambda model: {name: model(**options) for name, options in entries.items()})
+    deployment = SimpleNamespace(
+        options=lambda model: {name: model(**options) for name, options in entries.items()},
+        listings_of=lambda _user, _entry: [],
+    )
     return CliRunner().invoke(command, arguments, obj=lambda _path: deployment, catch_exceptions=False)

@@ -8,6 +8,7 @@ import click
 
 from iceveil.api import EXTERNAL_ROLE, Deployment, Json, parse_duration, pass_deployment
 from iceveil_plugins.console import choose_entry, entry_option, print_table, printable
+from iceveil_plugins.roles import checked_role
 from iceveil_plugins.tokens.plugin import TokenOptions
 from iceveil_plugins.tokens.store import changing_tokens, read_tokens
 from iceveil_plugins.tokens.token import StoredToken, id_of, new_token
@@ -21,6 +22,12 @@ def _text(_context: click.Context, _parameter: click.Parameter, text: str | None
     if text is not None and (not text or text != text.strip() or not text.isprintable()):
         raise click.BadParameter("must be visible text, without a space at either end")
     return text
+
+
+def _once(context: click.Context, parameter: click.Parameter, texts: tuple[str, ...]) -> str | None:
+    if len(texts) > 1:
+        raise click.BadParameter("give it once; a token stands for one user in one role")
+    return _text(context, parameter, texts[0])
 
 
 def _lifetime(_context: click.Context, _parameter: click.Parameter, text: str) -> float:
@@ -39,8 +46,8 @@ def token() -> None:
 
 
 @token.command()
-@click.option("--user", required=True, callback=_text, help="Whom the token stands for.")
-@click.option("--role", required=True, callback=_text, help="Its one role; `external` for a listing's consumer.")
+@click.option("--user", required=True, multiple=True, callback=_once, help="Whom the token stands for.")
+@click.option("--role", required=True, multiple=True, callback=_once, help="Its one role; `external` for a consumer.")
 @click.option("--expires", default="30d", show_default=True, metavar="DURATION", callback=_lifetime, help="Lifetime.")
 @click.option("--comment", callback=_text, help="A note for `list` to show.")
 @entry_option
@@ -50,8 +57,10 @@ def create(
     deployment: Deployment, user: str, role: str, expires: float, comment: str | None, entry: str | None, as_json: bool
 ) -> None:
     """Make a token, and print its secret this once."""
-    if role != EXTERNAL_ROLE and role.lower() == EXTERNAL_ROLE:
-        raise click.BadParameter(f"write {EXTERNAL_ROLE}; {role} would be an insider's role", param_hint="--role")
+    try:
+        checked_role(role)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="--role") from None
     secret, stored = new_token(user, role, expires, comment)
     with changing_tokens(_file(deployment, entry)) as tokens:
         tokens[stored.id] = stored
@@ -60,6 +69,13 @@ def create(
     click.echo(
         f"Token {stored.id} is for {user} as {role} until {shown['expires_at']}. It is not shown again.", err=True
     )
+    if role != EXTERNAL_ROLE and (listings := deployment.listings_of(user, _entry(deployment, entry))):
+        click.echo(
+            f"Warning: {user} is a consumer of the listing {', '.join(listings)}, and a consumer needs the role "
+            f"{EXTERNAL_ROLE}. This token is an insider's: grants apply to it, and listings do not. "
+            f"To end it, run `iceveil token revoke {stored.id}`.",
+            err=True,
+        )
 
 
 @token.command("list")
@@ -97,8 +113,13 @@ def revoke(deployment: Deployment, token_id: str, entry: str | None, as_json: bo
     click.echo(json.dumps(_describe(stored), indent=2) if as_json else summary)
 
 
+def _entry(deployment: Deployment, entry: str | None) -> str:
+    names = {name: name for name in deployment.options(TokenOptions)}
+    return choose_entry(names, entry, "`identity` entry with `plugin: tokens`")
+
+
 def _file(deployment: Deployment, entry: str | None) -> Path:
-    return choose_entry(deployment.options(TokenOptions), entry, "`identity` entry with `plugin: tokens`").file
+    return deployment.options(TokenOptions)[_entry(deployment, entry)].file
 
 
 def _describe(stored: StoredToken) -> Json:

@@ -28,6 +28,9 @@ class Deployment(Protocol):
     def options(self, model: type[O]) -> dict[str, O]:
         """The options of each configured plugin that has this options model, by the entry's name."""
 
+    def listings_of(self, user: str, entry: str) -> list[str]:
+        """The listings that name this user of an `identity` entry as a consumer. Give the user without its prefix."""
+
 
 def pass_deployment(command: Callable[..., None]) -> Callable[..., None]:
     """Give a click command the option `--config`, and a `Deployment` as its first argument.

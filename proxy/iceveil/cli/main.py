@@ -52,6 +52,10 @@ class ConfiguredDeployment:
     def options(self, model: type[O]) -> dict[str, O]:
         return {spec.name: spec.options for spec in self._config.plugins if isinstance(spec.options, model)}
 
+    def listings_of(self, user: str, entry: str) -> list[str]:
+        prefix = {spec.name: spec.user_prefix for spec in self._config.specs("identity")}[entry]
+        return [name for name, listing in self._config.settings.listings.items() if prefix + user in listing.consumers]
+
 
 class Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
