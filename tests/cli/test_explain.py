@@ -71,6 +71,25 @@ def test_only_a_listings_consumer_reads_it(configure):
     assert other["verdict"] == "denied" and "not one of the consumers" in other["notes"][0]
 
 
+def test_a_consumer_is_asked_about_through_the_listing_that_holds_the_table(configure):
+    listings = {
+        "theirs": {"tables": ["demo.regions", "demo.user_info"], "consumers": ["bolt"]},
+        "first": {"tables": ["gov.entitlements"], "consumers": ["acme"]},
+        "partner": {"tables": ["demo.regions"], "consumers": ["acme"]},
+    }
+    policies = story_policies(grant("*", "demo.user_info", "read"))
+    setup = configure(policies, {"listings": listings, "upstream": {"warehouse": ["lake", "other"]}})
+    acme, note = ("--user", "acme", "--role", "external"), "Asked as a consumer of the listing partner."
+    shared = setup.json("preview", "demo.regions", *acme)
+    assert ([row["id"] for row in shared["rows"]], shared["notes"]) == ([1, 2, 4], [note])
+    assert note in setup.cli("explain", "demo.regions", *acme, "--warehouse", "lake").stdout
+    warmed = setup.cli("warm", "demo.regions", *acme)
+    assert "is ready" in warmed.stdout and note in warmed.stderr
+    assert setup.json("explain", "demo.user_info", *acme)["verdict"] == "denied"
+    assert setup.json("explain", "demo.user_info", "--user", "acme")["verdict"] == "restricted"
+    assert "no listing in" in setup.json("explain", "demo.regions", *acme, "--warehouse", "other", status=2)["error"]
+
+
 def test_a_missing_table_and_a_catalog_that_is_down_still_get_a_verdict(configure):
     policies = story_policies(row_filters={"entitled": ENTITLED | {"attach": [{"table": "demo.*"}]}})
     missing = configure(policies).json("explain", "demo.future", *ANA)

@@ -11,6 +11,7 @@ import click
 
 from iceveil.api import EXTERNAL_ROLE, Name, Principal, config_option, did_you_mean, parse_name
 from iceveil.config.load import Config
+from iceveil.config.settings import Settings
 from iceveil.gate.caller import Caller
 from iceveil.gate.permits import Governed, Passage
 from iceveil.gate.sessions import Session
@@ -25,7 +26,7 @@ _CALLER_OPTIONS = (
     click.option("--tag", "tags", multiple=True, metavar="KEY=VALUE", help="A tag of the credential. Repeatable."),
     click.option("--role-bound", is_flag=True, help="As for an access token: `users` in the policies adds no role."),
     warehouse_option,
-    click.option("--listing", metavar="NAME", help="Ask as a consumer of this listing."),
+    click.option("--listing", metavar="NAME", help="Ask as its consumer. Default: inferred for --role external."),
 )
 
 
@@ -36,6 +37,10 @@ class Question:
     principal: Principal
     warehouse: str | None
     listing: str | None
+
+    @property
+    def listing_note(self) -> str:
+        return f"Asked as a consumer of the listing {self.listing}."
 
 
 @dataclass(frozen=True)
@@ -122,7 +127,22 @@ async def asking(question: Question) -> AsyncIterator[Asking]:
     check_choice("warehouse", question.warehouse, config.settings.upstream.warehouse)
     check_choice("listing", question.listing, config.settings.listings)
     async with open_runtime(_as_the_proxy(config), audited=False) as runtime:
-        yield Asking(question, runtime, config.settings.upstream.forward_caller_token)
+        yield Asking(_with_listing(question, config.settings), runtime, config.settings.upstream.forward_caller_token)
+
+
+def _with_listing(question: Question, settings: Settings) -> Question:
+    """A consumer comes in only through a listing, so choose one of theirs: one that holds the table, if any does."""
+    who = question.principal
+    theirs = {name: listing for name, listing in settings.listings.items() if who.user in listing.consumers}
+    if question.listing or EXTERNAL_ROLE not in who.roles or not theirs:
+        return question
+    default = next(iter(settings.upstream.warehouse), None)
+    names = [name for name, listing in theirs.items() if question.warehouse in (None, listing.warehouse or default)]
+    if not names:
+        raise click.UsageError(f"The consumer {who.user} has no listing in the warehouse {question.warehouse}")
+    chosen = max(names, key=lambda name: question.table in map(parse_name, theirs[name].tables))
+    consumer = principal_of(who.user, who.roles, who.tags, role_bound=True, is_consumer=True)
+    return replace(question, principal=consumer, listing=chosen)
 
 
 def _as_the_proxy(config: Config) -> Config:

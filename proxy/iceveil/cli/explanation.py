@@ -77,6 +77,8 @@ async def explain_access(asking: Asking) -> Explanation:
     if listing and principal.user not in listing.consumers:
         notes.append(f"{principal.user} is not one of the consumers of the listing {question.listing}.")
         listing = None
+    elif listing:
+        notes.append(question.listing_note)
     loaded, exists = None, None
     try:
         loaded = await runtime.upstream.tables.load(resource)

@@ -31,6 +31,8 @@ def warm(question: Question, snapshot: int | None, as_json: bool) -> None:
 
 async def _warm(question: Question, snapshot_id: int | None) -> int | None:
     async with asking(question) as opened:
+        if opened.question.listing:
+            print_line(opened.question.listing_note, err=True)
         explanation = await explain_access(opened)
         permit, copies = explanation.permit, opened.runtime.copies
         if permit is None:
