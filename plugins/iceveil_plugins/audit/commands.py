@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from datetime import UTC, datetime, timedelta
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, get_args
 
@@ -16,9 +17,9 @@ from iceveil.api import ConfigError, Deployment, Json, Outcome, Pattern, Problem
 from iceveil_plugins.audit.chain import Signer
 from iceveil_plugins.audit.file import FileOptions
 from iceveil_plugins.audit.output import print_as_csv, print_as_json, print_as_table
-from iceveil_plugins.audit.query import Query, search
+from iceveil_plugins.audit.query import Query, hints, search
 from iceveil_plugins.audit.verify import Report, verify_trail
-from iceveil_plugins.console import choose_entry, entry_option
+from iceveil_plugins.console import choose_entry, entry_option, printable
 
 _PRINTERS = {"table": print_as_table, "json": print_as_json, "csv": print_as_csv}
 _TABLE_ROWS = 100
@@ -96,10 +97,14 @@ def query(
             click.echo(f"{path}:{line} is not an audit record; run `iceveil audit verify`.", err=True)
 
     with _reading(deployment, entry) as options:
-        records: Iterable[Json] = search(options.directory, wanted, on_damage)
+        found = search(options.directory, wanted, on_damage)
+        first = list(islice(found, 1))
+        records: Iterable[Json] = chain(first, found)
         if limit or form == "table":
             records = _newest(records, limit or _TABLE_ROWS)
         _PRINTERS[form](records)
+        for hint in () if first else hints(options.directory, wanted):
+            click.echo(printable(hint), err=True)
     if damaged:
         raise SystemExit(1)
 

@@ -12,7 +12,8 @@ from iceveil.api import Json
 from iceveil_plugins.audit.query import objects_in
 from iceveil_plugins.console import print_table, printable
 
-_TABLE = ("time", "user", "event", "objects", "outcome", "status", "policies_applied", "reason")
+_SHADOW = ("shadow_outcome", "shadow_policies")
+_TABLE = ("time", "user", "event", "objects", "outcome", "status", *_SHADOW, "policies_applied", "reason")
 _CSV = (
     *("time", "query_id", "user", "actor", "roles", "identity_source", "credential_id", "client_address", "event"),
     *("phase", "warehouse", "objects", "columns", "outcome", "shadow_outcome", "status", "reason"),
@@ -21,9 +22,11 @@ _CSV = (
 
 
 def print_as_table(records: Iterable[Json]) -> None:
-    """The columns that fit a screen."""
-    rows = ([cells[name] for name in _TABLE] for cells in map(_cells, records))
-    print_table([name.upper() for name in _TABLE], rows)
+    """The columns that fit a screen; those for shadow policies only if a record has any."""
+    rows = list(map(_table_cells, records))
+    has_shadow = any(cells["shadow_outcome"] for cells in rows)
+    names = [name for name in _TABLE if has_shadow or name not in _SHADOW]
+    print_table([name.upper() for name in names], ([cells[name] for name in names] for cells in rows))
 
 
 def print_as_json(records: Iterable[Json]) -> None:
@@ -48,6 +51,16 @@ def _inert(cell: str) -> str:
     cell = printable(cell)
     first = cell.lstrip()[:1]
     return f"'{cell}" if first and unicodedata.normalize("NFKC", first) in "=+-@" else cell
+
+
+def _table_cells(record: Json) -> dict[str, str]:
+    cells, properties = _cells(record), record["additional_properties"]
+    if "action" in properties:
+        cells["event"] += f" ({properties.get('plugin')} {properties['action']})"
+    if cells["phase"] == "intent":
+        cells["event"] += " (intent)"
+    would_apply = (policy["policyName"] for policy in record["policies_referenced"] if policy.get("wouldApply"))
+    return cells | {"shadow_policies": _join(would_apply)}
 
 
 def _cells(record: Json) -> dict[str, str]:

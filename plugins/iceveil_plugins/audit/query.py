@@ -8,7 +8,7 @@ from pathlib import Path
 
 import orjson
 
-from iceveil.api import Json, Pattern, fold_case, parse_name
+from iceveil.api import Json, Pattern, did_you_mean, fold_case, parse_name
 from iceveil_plugins.audit.chain import list_segments
 
 _Test = Callable[[Json], bool]
@@ -49,6 +49,22 @@ def search(directory: Path, query: Query, on_damage: Callable[[Path, int], None]
             continue
         if is_match:
             yield record
+
+
+def hints(directory: Path, query: Query) -> Iterator[str]:
+    """What looks mistaken in a query that found nothing."""
+    if query.table and "." not in query.table.text and "**" not in query.table.text:
+        yield f"--table takes a full name; for a table in any namespace, write '**.{query.table.text}'."
+    if query.event is not None:
+        # The trail is the list of events: the contract has none, and an older version may have written others.
+        events: set[str] = set()
+        for record in search(directory, Query(), lambda _path, _line: None):
+            event = str(record["additional_properties"].get("irc_event_type", ""))
+            if event.lower() == query.event.lower():
+                return
+            events.add(event)
+        hint = did_you_mean(query.event, events) or f"the trail has: {', '.join(sorted(events - {''})) or 'none'}"
+        yield f"No record has the event {query.event} ({hint})."
 
 
 def objects_in(record: Json) -> list[Json]:

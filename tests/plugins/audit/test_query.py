@@ -54,6 +54,7 @@ def query(directory, *arguments):
         ("--user trino", ["exempt"]),
         ("--table demo.users", ["masked", "exempt"]),
         ("--table demo.*", ["masked", "exempt"]),
+        ("--table **.users", ["masked", "exempt"]),
         ('--table "a.b".t', ["refused"]),
         ("--column EMAIL", ["masked", "exempt"]),
         ("--column address", ["masked"]),
@@ -82,6 +83,46 @@ async def test_the_table_says_whether_the_mask_was_applied(tmp_path):
     heading, masked, exempt = query(tmp_path, "--policy", "mask_email").stdout.splitlines()
     assert masked[heading.index("POLICIES_APPLIED") :] == "mask_email"
     assert "mask_email" not in exempt
+
+
+async def test_the_table_tells_an_intent_from_its_result_and_names_a_plugins_action(tmp_path):
+    write = {"irc_event_type": "UpdateTable"}
+    action = {"irc_event_type": "PluginAction", "plugin": "markings", "action": "approve"}
+    records = [make_record(1, phase=phase, additional_properties=write) for phase in ("intent", "result")]
+    await write_trail(tmp_path, [*records, make_record(2, additional_properties=action)])
+    heading, *rows = query(tmp_path).stdout.splitlines()
+    events = [row[heading.index("EVENT") : heading.index("OBJECTS")].strip() for row in rows]
+    assert events == ["UpdateTable (intent)", "UpdateTable", "PluginAction (markings approve)"]
+    assert "SHADOW" not in heading
+    exported = csv.DictReader(io.StringIO(query(tmp_path, "--format", "csv").stdout))
+    assert [row["event"] for row in exported] == ["UpdateTable", "UpdateTable", "PluginAction"]
+
+
+async def test_the_table_shows_what_shadow_policies_would_do(tmp_path):
+    shadow = mask(False) | {"mode": "shadow", "wouldApply": True}
+    idle = shadow | {"policyName": "idle", "wouldApply": False}
+    await write_trail(tmp_path, [make_record(1, shadow_outcome="restricted", policies_referenced=[shadow, idle])])
+    heading, row = query(tmp_path, "--shadow-outcome", "restricted").stdout.splitlines()
+    assert row[heading.index("SHADOW_OUTCOME") :].split() == ["restricted", "mask_email"]
+
+
+@pytest.mark.parametrize("form", ["table", "json"])
+@pytest.mark.parametrize(
+    ("arguments", "hint"),
+    [
+        ("--event PlanTabelScan", "No record has the event PlanTabelScan (did you mean PlanTableScan?)."),
+        ("--event zzz", "No record has the event zzz (the trail has: PlanTableScan)."),
+        ("--table users", "--table takes a full name; for a table in any namespace, write '**.users'."),
+        ("--event plantablescan --user nobody", ""),
+        ("--table demo.other", ""),
+        ("--table ** --user nobody", ""),
+        ("--table **.users", ""),
+    ],
+)
+async def test_a_condition_that_looks_mistaken_gets_a_hint(tmp_path, form, arguments, hint):
+    await write_trail(tmp_path, RECORDS)
+    result = query(tmp_path, "--format", form, *arguments.split())
+    assert (result.exit_code, result.stderr.replace("No record matches.", "").strip()) == (0, hint)
 
 
 async def test_a_long_table_is_cut_and_says_so_but_an_export_is_not(tmp_path):
