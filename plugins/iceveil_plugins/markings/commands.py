@@ -33,6 +33,8 @@ def _through_proxy(render: Callable[[Json], Iterable[str]]) -> Callable[..., Non
     def command(deployment: Deployment, token: str, url: str | None, as_json: bool, **arguments: str | None) -> None:
         if not token.strip().isprintable():
             raise click.BadParameter("holds a line break or a control character", param_hint="--token")
+        if url and not url.lower().startswith(("http://", "https://")):
+            raise click.BadParameter("must start with http:// or https://", param_hint="--url")
         base = f"{url.rstrip('/')}/iceveil/v1/markings" if url else _configured_url(deployment)
         body = {key: value for key, value in arguments.items() if value is not None}
         answer = asyncio.run(_post(f"{base}/{click.get_current_context().command.name}", token.strip(), body))

@@ -234,3 +234,8 @@ def test_show_prints_the_snapshots_and_the_steps(proxy, branched):
 def test_a_command_says_so_when_the_address_is_not_the_proxys(proxy):
     result = run(SimpleNamespace(url=proxy.admin_url), "carla", "CLEARED", "show", "raw.customers")
     assert (result.exit_code, "does not answer as iceveil does" in result.stderr) == (1, True)
+
+
+def test_a_url_without_a_scheme_is_a_usage_error(proxy):
+    result = run(SimpleNamespace(url=proxy.url.removeprefix("http://")), "uma", "UNCLEARED", "show", "raw.customers")
+    assert (result.exit_code, "must start with http:// or https://" in result.stderr) == (2, True)
