@@ -104,6 +104,9 @@ def test_the_folded_form_reads_as_sql():
         ("", "exactly one"),
         ("a = 1; b = 2", "exactly one"),
         ("a = 'open", "not closed"),
+        ("visibility = ‘PUBLIC’", "curly quote"),
+        ("a IN (‘New York’)", "curly quote"),
+        ("“a” = 1", "curly quote"),
         ("CASE WHEN a THEN b", "syntax error near 'b'"),
         ("a = 1 b", "not supported"),
         ("show_last4(val)", "did you mean show_last_4"),
@@ -195,3 +198,7 @@ def test_a_long_chain_is_not_too_deep():
 def test_the_trino_dialect_follows_trino(type_, sql, value, iceveil, trino):
     assert masked(type_, sql, value) == [iceveil]
     assert masked(type_, sql, value, dialect="trino") == [trino]
+
+
+def test_curly_quotes_are_fine_in_text_quoted_names_and_comments():
+    check_expression(""""it’s" = '“a”' /* ‘b’ */ -- ‘c’""")

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from pyiceberg import types as t
-from sqlglot import exp, parser, tokens
+from sqlglot import TokenType, exp, parser, tokens
 from sqlglot.dialects.dialect import Dialect
 from sqlglot.errors import ParseError, SqlglotError
 
@@ -11,6 +11,8 @@ from iceveil.api import ExpressionError, Name
 from iceveil.policy.tree import MAX_DIGITS
 
 _WITH_KEYWORDS = ("CAST", "TRY_CAST", "EXTRACT", "SUBSTRING", "TRIM", "POSITION")
+_CURLY_QUOTES = frozenset("\u2018\u2019\u201a\u201b\u201c\u201d\u201e\u201f")
+_QUOTED = (TokenType.STRING, TokenType.IDENTIFIER)
 _TYPES: dict[str, t.IcebergType] = {
     "BOOLEAN": t.BooleanType(),
     "INT": t.IntegerType(),
@@ -47,8 +49,13 @@ class _PolicySql(Dialect):
 
 def read_sql(sql: str) -> exp.Expr:
     """sqlglot's tree for exactly one expression."""
+    dialect = _PolicySql()
     try:
-        found = _PolicySql().parse(sql)
+        words = dialect.tokenize(sql)
+        # sqlglot would take them for part of a column's name.
+        if any(word.token_type not in _QUOTED and _CURLY_QUOTES.intersection(word.text) for word in words):
+            raise ExpressionError("syntax error: a curly quote; use straight ones, ' for text and \" for a name")
+        found = dialect.parser().parse(words, sql)
     except ParseError as error:
         where = error.errors[0] if error.errors else {}
         near = (
