@@ -162,7 +162,7 @@ async def test_a_promoted_column_is_masked_as_its_new_type_before_any_new_snapsh
     table = LocalTable(tmp_path / "t", schema_of(id="int"))
     table.append([{"id": 5_000_000}])
     table.evolve(schema_of(id="long"))
-    copy = proxy.copy(table, (mask("id", "val * 1000"),))
+    copy = proxy.copy(table.table, (mask("id", "val * 1000"),))
     assert await proxy.client_ids(copy) == await proxy.ids(copy) == [5_000_000_000]
     assert await proxy.client_ids(copy, snapshot_id=table.snapshot_id) == [5_000_000_000]
     assert await proxy.ids(copy, snapshot_id=table.snapshot_id) == [5_000_000_000]
