@@ -104,6 +104,12 @@ def test_a_masked_field_has_its_promoted_type_in_older_schemas(old, new, default
     assert redaction.fingerprint != resolved(table_of(before), mask("s.masked", "NULL")).redaction.fingerprint
 
 
+def test_a_mask_need_not_fit_a_type_that_was_promoted():
+    old, new = columns(x="int"), columns(x="long")
+    program = resolved(table_of(old, new), mask("x", "5000000000")).redaction.compile(schema_of(old))
+    assert run(program, arrow(new, [(1,)])).rows() == [(5_000_000_000,)]
+
+
 def test_a_masked_field_keeps_an_older_type_that_was_not_promoted():
     text, small, large = columns(x="string"), columns(x="int"), columns(x="long")
     redaction = resolved(table_of(text, small, large), mask("x", "NULL")).redaction

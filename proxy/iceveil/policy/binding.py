@@ -8,6 +8,7 @@ from iceveil.api import PolicyKind
 from iceveil.policy.columns import Columns, MissingColumn
 from iceveil.policy.folding import FoldedRestriction
 from iceveil.policy.frames import Frame, fields_read
+from iceveil.policy.promotion import masked_types
 from iceveil.policy.tree import Column, Node, PolicyError, Value, first_fault, rewrite
 from iceveil.policy.typed import Typed, dtype
 
@@ -61,7 +62,8 @@ def _bind_to(folded: FoldedRestriction, field_id: int | None, columns: Columns, 
             raise PolicyError("the column, or a field of it, has been moved into or out of a struct")
         if folded.restriction.kind == PolicyKind.HIDDEN_COLUMN:
             return Binding(folded, field_id, node)
-        results = [frame.mask(node, Typed(pl.lit(None, dtype(type_)), type_)) for type_ in columns.types(field_id)]
+        types = masked_types(columns, field_id)
+        results = [frame.mask(node, Typed(pl.lit(None, dtype(type_)), type_)) for type_ in types]
         frame.try_out(results[0])
         return Binding(folded, field_id, node, adds_nulls=any(result.adds_nulls for result in results))
     except PolicyError as error:

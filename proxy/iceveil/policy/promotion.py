@@ -18,6 +18,12 @@ def promoted_types(columns: Columns, field_ids: Iterable[int]) -> dict[int, t.Ic
     return {id_: new for id_, (new, *older) in histories.items() if any(_is_promotion(old, new) for old in older)}
 
 
+def masked_types(columns: Columns, field_id: int) -> list[t.IcebergType]:
+    """The types in which a mask meets the field, the newest first."""
+    newest, *older = columns.types(field_id)
+    return [newest, *(old for old in older if not _is_promotion(old, newest))]
+
+
 def promote(struct: Json, types: Mapping[int, t.IcebergType]) -> Json:
     """The schema or struct with those types. A field that a replaced table gave an unrelated type keeps its own."""
     return {**struct, "fields": [_promote_field(field, types) for field in struct["fields"]]} if types else struct
