@@ -1,10 +1,14 @@
+import asyncio
 import signal
 import time
 
 import pytest
 import yaml
 
-from tests.support.deployment import eventually, message, s3, table_path
+from iceveil.config.load import load_config
+from iceveil.server.reload import Reloader
+from iceveil.server.runtime import open_runtime
+from tests.support.deployment import Deployment, eventually, message, s3, table_path
 from tests.support.lake import story_lake
 from tests.support.story import FULL, MASKED, RESTRICTED, column, grant, story_policies
 
@@ -160,6 +164,35 @@ def test_a_new_file_is_watched_while_it_is_broken_and_renames_stay_trusted_meanw
     after(lake, "applied", lambda: lake.write("markings.yaml", marking("roles")))
     assert "PII" in message(lake.http("rae", RESTRICTED).get(table_path("demo.user_info")), 403)
     assert ids(lake) == [1, 2, 3, 4, 5]
+
+
+def test_a_file_that_is_gone_with_its_entry_holds_nothing_back(lake, settle):
+    lake.write("more.yaml", {"row_filters": TIGHTER["row_filters"]})
+    settle(policy=[*lake.settings["policy"], {"plugin": "rules", "file": "more.yaml"}])
+    assert ids(lake) == [1]
+    after(lake, "failed", (lake.directory / "more.yaml").unlink)
+    after(lake, "applied", lambda: lake.write("iceveil.yaml", lake.settings))
+    assert ids(lake) == [1, 2, 4]
+
+
+def test_a_further_grant_and_a_narrower_delegation_do_not_wait(lake, settle):
+    anywhere = grant("DEV", "demo.*", "read")
+    lake.reload(story_policies(anywhere | {"warehouse": "dev"}))
+    after(lake, "applied", in_place(lake, story_policies(anywhere | {"warehouse": "dev"}, anywhere)))
+    settle(delegation=[{"actor": "trino", "users": ["ana", "b*"], "except_users": ["boss"]}])
+    narrower = {"delegation": [{"actor": "trino", "users": ["ana"]}]}
+    after(lake, "applied", in_place(lake, lake.settings | narrower, "iceveil.yaml"))
+
+
+async def test_an_edit_between_reading_the_files_and_watching_them_is_taken_in(tmp_path, catalog):
+    proxy = Deployment(tmp_path / "proxy", catalog.uri, WHOLE)
+    await asyncio.sleep(0.2)  # Or the files would count as just changed anyway.
+    async with open_runtime(load_config(proxy.config_path)) as runtime:
+        first, revisions = runtime.gate.entrance.policies.revision, asyncio.Queue()
+        proxy.write("policies.yaml", TIGHTER)
+        watching = asyncio.create_task(Reloader(runtime, revisions.put_nowait).watch())
+        assert await asyncio.wait_for(revisions.get(), 30) != first
+        watching.cancel()
 
 
 def test_taking_an_exempting_role_from_a_user_does_not_wait(lake):

@@ -1,8 +1,9 @@
 """Reads iceveil.yaml, and reports all that is wrong with it at once."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ class Config:
     path: Path
     settings: Settings
     plugins: tuple[PluginSpec, ...]
+    read_at: float = field(default_factory=time.time)
+    """When the reading began, and so a time before any policy file was read."""
 
     def specs(self, group: str) -> list[PluginSpec]:
         return [spec for spec in self.plugins if spec.group == group]
@@ -46,6 +49,7 @@ def load_config(path: Path) -> Config:
     if not path.exists():
         hint = "run `iceveil init`, or name it with --config or $ICEVEIL_CONFIG"
         raise ConfigError([Problem(str(path), "", "there is no such file", hint)])
+    read_at = time.time()
     data, problems = read_yaml(path)
     settings = None
     with collecting(problems):
@@ -54,7 +58,7 @@ def load_config(path: Path) -> Config:
     plugins = [spec for group in PROTOCOLS for spec in _specs(group, data, path, problems)]
     if settings is None or problems:
         raise BrokenConfig(problems, plugins)
-    return Config(path, settings, tuple(plugins))
+    return Config(path, settings, tuple(plugins), read_at)
 
 
 def _specs(group: str, data: Any, path: Path, problems: list[Problem]) -> list[PluginSpec]:

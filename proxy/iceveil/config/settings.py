@@ -1,6 +1,7 @@
 """The typed form of iceveil.yaml."""
 
 import os
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -221,6 +222,12 @@ class Delegation(Options):
     users: tuple[Text, ...] = Field(min_length=1)
     """Whom the actor may act for. `*` matches any run of characters."""
     except_users: tuple[Text, ...] = ()
+
+    def allows(self, actor: str, user: str) -> bool:
+        def named(patterns: tuple[str, ...]) -> bool:
+            return any(re.fullmatch(".*".join(map(re.escape, text.split("*"))), user, re.DOTALL) for text in patterns)
+
+        return self.actor == actor and named(self.users) and not named(self.except_users)
 
 
 class Listing(Options):

@@ -1,6 +1,5 @@
 """Turns a credential into a caller."""
 
-import re
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +16,6 @@ from iceveil.api import (
     Unauthenticated,
 )
 from iceveil.config.load import Config
-from iceveil.config.settings import Delegation
 from iceveil.gate.policies import Policies, is_principal
 from iceveil.gate.sessions import Session
 from iceveil.gate.tickets import has_expired, issue_ticket, open_ticket
@@ -125,15 +123,8 @@ class Identities:
 
 
 def _check_delegation(policies: Policies, actor: str, user: str) -> None:
-    if not any(_allows(rule, actor, user) for rule in policies.delegation):
+    if not any(rule.allows(actor, user) for rule in policies.delegation):
         raise Refusal(f"No `delegation` entry lets {actor} act for {user}")
-
-
-def _allows(rule: Delegation, actor: str, user: str) -> bool:
-    def named(patterns: Sequence[str]) -> bool:
-        return any(re.fullmatch(".*".join(map(re.escape, text.split("*"))), user, re.DOTALL) for text in patterns)
-
-    return rule.actor == actor and named(rule.users) and not named(rule.except_users)
 
 
 def _is_identity(found: object) -> bool:

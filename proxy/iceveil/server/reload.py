@@ -12,7 +12,7 @@ from iceveil.gate.policies import Policies
 from iceveil.server.plugins import close_plugins
 from iceveil.server.revisions import lost_policies, with_withdrawals
 from iceveil.server.runtime import Runtime
-from iceveil.server.stamps import Stamp, arrived_whole, stamp_of
+from iceveil.server.stamps import Stamp, arrived_whole, may_have_changed, stamp_of
 from iceveil.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,9 @@ class Reloader:
         self._retiring: set[asyncio.Task[None]] = set()
         self._broken_files: set[Path] = set()
         self._written_in_place: set[Path] = set()
-        self._seen = self._stamps()
+        # A file that changed after it was read counts as not seen yet.
+        read_at = self._config.read_at
+        self._seen = {path: stamp for path, stamp in self._stamps().items() if not may_have_changed(path, read_at)}
         _REVISION.labels(self._entrance.policies.revision).set(1)
         for result in ("applied", "failed", "held"):
             _RELOADS.labels(result)
@@ -51,9 +53,9 @@ class Reloader:
             self._requested.clear()
             stamps = await asyncio.to_thread(self._stamps)
             # Only once it has stood still for a poll: a writer may be in the middle of it.
-            if is_requested or self._seen != stamps == previous:
+            if is_requested or (stamps == previous and not stamps.items() <= self._seen.items()):
                 self._note_changes(stamps)
-                result = await self._reload(is_whole=is_requested or not self._written_in_place)
+                result = await self._reload(is_requested=is_requested)
                 self._announce(self._applied.revision)
                 _RELOADS.labels(result).inc()
                 _IS_STALE.set(result != "applied")
@@ -70,10 +72,9 @@ class Reloader:
         self._seen = stamps
 
     def _stamps(self) -> dict[Path, Stamp | None]:
-        files = (file for inventory in self._entrance.policies.inventories.values() for file in inventory.files)
-        return {path: stamp_of(path) for path in (self._config.path, *files, *self._broken_files)}
+        return {path: stamp_of(path) for path in _files_of(self._applied) | self._broken_files}
 
-    async def _reload(self, *, is_whole: bool) -> str:
+    async def _reload(self, *, is_requested: bool) -> str:
         try:
             config = await asyncio.to_thread(load_config, self._config.path)
             self._swap(with_withdrawals(self._entrance.policies, config.settings))
@@ -86,6 +87,7 @@ class Reloader:
         except Exception:
             log.exception("The policies were not reloaded, and the last good ones stay in force")
             return "failed"
+        is_whole = is_requested or self._written_in_place.isdisjoint(_files_of(policies))
         if not is_whole and (lost := lost_policies(self._applied, policies)):
             log.warning(
                 "A file written in place drops %s, and may be cut short. None of it applies until SIGHUP",
@@ -102,7 +104,7 @@ class Reloader:
         reloadable = {"policy", "listings", "delegation"}
         if config.settings.model_dump(exclude=reloadable) != self._config.settings.model_dump(exclude=reloadable):
             log.warning("Settings other than policy, listings and delegation take effect at the next restart")
-        self._applied, self._written_in_place = policies, set()
+        self._applied, self._written_in_place, self._broken_files = policies, set(), set()
         task = asyncio.create_task(self._retire(old))
         self._retiring.add(task)
         task.add_done_callback(self._retiring.discard)
@@ -117,3 +119,7 @@ class Reloader:
         """Requests that began under them may still be calling them."""
         await asyncio.sleep(self._config.settings.upstream.timeout)
         await close_plugins(policies.plugins)
+
+
+def _files_of(policies: Policies) -> set[Path]:
+    return {policies.config.path, *(file for inventory in policies.inventories.values() for file in inventory.files)}

@@ -46,7 +46,7 @@ def _rules(policies: Policies) -> list[Rule]:
 
 def _lost_warehouses(before: Policies, after: Policies) -> Iterator[str]:
     old, new = ({g for each in p.inventories.values() for g in each.grants} for p in (before, after))
-    widened = (new - old) & {replace(grant, warehouse=None) for grant in old}
+    widened = (new - old) & {replace(grant, warehouse=None) for grant in old - new}
     yield from sorted(f"the warehouse of the grant to {grant.subject} on {grant.table}" for grant in widened)
     for name, listing in after.listings.items():
         if listing.warehouse is None and name in before.listings and before.listings[name].warehouse:
@@ -55,8 +55,7 @@ def _lost_warehouses(before: Policies, after: Policies) -> Iterator[str]:
 
 def _lost_exceptions(before: Sequence[Delegation], after: Sequence[Delegation]) -> Iterator[str]:
     for old, new in product(before, after):
-        is_successor = new not in before and new.actor == old.actor and not set(new.users).isdisjoint(old.users)
-        if is_successor and not set(old.except_users) <= set(new.except_users):
+        if new not in before and any(new.allows(old.actor, user) for user in old.except_users):
             yield f"except_users of the delegation to {old.actor}"
 
 

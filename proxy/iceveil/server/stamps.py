@@ -3,10 +3,13 @@
 from pathlib import Path
 from typing import NamedTuple
 
+# File times lag the clock, and a symlink swap comes a moment after its files are written.
+_SLACK_SECONDS = 0.1
+
 
 class Stamp(NamedTuple):
-    target: Path
-    """Changes with a symlink swap."""
+    place: tuple[Path, int]
+    """The real path and its folder's inode. They change when a symlink or a whole folder is swapped."""
     inode: int
     modified: int
     size: int
@@ -14,18 +17,25 @@ class Stamp(NamedTuple):
 
 def stamp_of(path: Path) -> Stamp | None:
     try:
-        status = path.stat()
-        return Stamp(path.resolve(), status.st_ino, status.st_mtime_ns, status.st_size)
+        status, real = path.stat(), path.resolve()
+        return Stamp((real, real.parent.stat().st_ino), status.st_ino, status.st_mtime_ns, status.st_size)
     except OSError:
         return None
+
+
+def may_have_changed(path: Path, since: float) -> bool:
+    try:
+        return path.stat().st_ctime > since - _SLACK_SECONDS
+    except OSError:
+        return True
 
 
 def arrived_whole(before: Stamp | None, now: Stamp | None) -> bool:
     """Whether a changed file was put there by a rename or a symlink swap."""
     if before is None or now is None:
         return False
-    if before.target != now.target:
+    if before.place != now.place:
         return True
     # Getting its name changes the folder. A file that was written after that was made there anew, not renamed.
-    folder = stamp_of(now.target.parent)
+    folder = stamp_of(now.place[0].parent)
     return before.inode != now.inode and folder is not None and now.modified <= folder.modified
