@@ -125,9 +125,10 @@ def test_a_grant_cut_short_of_its_warehouse_waits(lake):
     assert "drops the warehouse of the grant to role DEV on demo.*" in lake.log()
 
 
-def test_a_delegation_cut_short_of_its_exceptions_waits_however_often_it_is_written(lake, settle):
-    entry = {"actor": "trino", "users": ["*"]}
-    settle(delegation=[entry | {"except_users": ["admin"]}])
+@pytest.mark.parametrize(("users", "exception"), [("*", "admin"), ("team_*", "*_admin")])
+def test_a_delegation_cut_short_of_its_exceptions_waits_however_often_it_is_written(lake, settle, users, exception):
+    entry = {"actor": "trino", "users": [users]}
+    settle(delegation=[entry | {"except_users": [exception]}])
     for _ in range(2):
         after(lake, "held", in_place(lake, lake.settings | {"delegation": [entry]}, "iceveil.yaml"))
     assert "drops except_users of the delegation to trino" in lake.log()

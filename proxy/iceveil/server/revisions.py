@@ -55,7 +55,10 @@ def _lost_warehouses(before: Policies, after: Policies) -> Iterator[str]:
 
 def _lost_exceptions(before: Sequence[Delegation], after: Sequence[Delegation]) -> Iterator[str]:
     for old, new in product(before, after):
-        if new not in before and any(new.allows(old.actor, user) for user in old.except_users):
+        if new in before or new.actor != old.actor:
+            continue
+        # Two patterns can share a user though neither matches the other, so a dropped pattern always counts.
+        if any("*" in user or new.allows(new.actor, user) for user in set(old.except_users) - set(new.except_users)):
             yield f"except_users of the delegation to {old.actor}"
 
 
