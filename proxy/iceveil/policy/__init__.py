@@ -1,19 +1,23 @@
 """Folds restrictions with a caller's identity, binds them to a table, and compiles them for Polars."""
 
 from iceveil.opaque import is_opaque
+from iceveil.policy.fold.caller_context import TAG_FUNCTIONS
 from iceveil.policy.fold.mapping_tables import MappingTable
-from iceveil.policy.fold.restrictions import Folded, check_expression, fold
+from iceveil.policy.fold.restrictions import Folded, check_expression, expression_of, fold, uses_hash_key
 from iceveil.policy.lint import LintFinding, lint
 from iceveil.policy.polars.output_size import SizeBound
 from iceveil.policy.redaction import NO_REDACTION, Derivation, Program, Redaction
-from iceveil.policy.resolution import Evaluation, Resolution, resolve
-from iceveil.policy.schema.changes import check_schema_change
-from iceveil.policy.schema.field_history import without_opaque
+from iceveil.policy.resolution import Evaluation, Resolution, may_return, resolve
+from iceveil.policy.schema.changes import check_mapping_change, check_schema_change
+from iceveil.policy.schema.field_history import FieldHistory, without_opaque
+from iceveil.policy.schema.selection import attached_ids, select
 
 __all__ = [
     "NO_REDACTION",
+    "TAG_FUNCTIONS",
     "Derivation",
     "Evaluation",
+    "FieldHistory",
     "Folded",
     "LintFinding",
     "MappingTable",
@@ -21,11 +25,17 @@ __all__ = [
     "Redaction",
     "Resolution",
     "SizeBound",
+    "attached_ids",
     "check_expression",
+    "check_mapping_change",
     "check_schema_change",
+    "expression_of",
     "fold",
     "is_opaque",
     "lint",
+    "may_return",
     "resolve",
+    "select",
+    "uses_hash_key",
     "without_opaque",
 ]
