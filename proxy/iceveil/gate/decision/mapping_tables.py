@@ -10,8 +10,7 @@ from iceveil.api import Inventoried, Name, Refusal, Resource, Restriction, fold_
 from iceveil.catalog.tables import Tables
 from iceveil.gate.decision.revision import Revision
 from iceveil.memory import SizedCache
-from iceveil.policy import MappingTable
-from iceveil.policy.fold.restrictions import expression_of
+from iceveil.policy import MappingTable, expression_of
 from iceveil.policy.tree import Exists, subqueries_of
 from iceveil.source import Source, check_readable, file_schema, read_table
 

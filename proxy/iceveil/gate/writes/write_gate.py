@@ -21,8 +21,7 @@ from iceveil.gate.reads import failed_load
 from iceveil.gate.views import ownerless_commit, ownerless_view
 from iceveil.gate.writes import changes
 from iceveil.gate.writes.staging import Staging
-from iceveil.policy import check_schema_change
-from iceveil.policy.schema.changes import check_mapping_change
+from iceveil.policy import check_mapping_change, check_schema_change
 from iceveil.telemetry.audit import AuditTrail, audited_object
 
 _MANAGE = frozenset({Privilege.MANAGE})
