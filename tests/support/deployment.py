@@ -21,6 +21,7 @@ from pyiceberg.catalog.rest import RestCatalog
 
 from iceveil.cli.demo.servers import free_ports, start_proxy
 from tests.support.aws import OFFLINE_AWS
+from tests.support.forked import Forked, run_forked
 from tests.support.issuer import SigningKey
 
 ISSUER = "https://issuer.example.com"
@@ -46,7 +47,7 @@ def eventually(check, seconds=30):
     deadline = time.monotonic() + seconds
     while not (value := check()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
+        time.sleep(0.02)
     return value
 
 
@@ -56,7 +57,13 @@ def merged(base, changes):
 
 
 class Deployment:
-    """Use it in a `with` block. `settings` are laid over a working iceveil.yaml; `files` are written beside it."""
+    """Use it in a `with` block. `settings` are laid over a working iceveil.yaml; `files` are written beside it.
+
+    Where `may_fork` is set, its processes are forked with the imports done. With `env` or several workers they start
+    anew, as a user's do, because libraries read the environment as they are imported.
+    """
+
+    may_fork = False
 
     def __init__(self, directory, upstream_uri, policies, settings=None, *, files=None, env=None):
         self.directory = directory
@@ -76,6 +83,7 @@ class Deployment:
             "audit": [{"plugin": "file", "directory": "audit"}],
         }
         self.settings = merged(usual, settings or {})
+        self._forks = self.may_fork and not env and self.settings.get("workers", 1) == 1
         self.url = f"http://127.0.0.1:{self.port}"
         self.admin_url = f"http://127.0.0.1:{self.admin_port}"
         self.prefix = ""
@@ -99,13 +107,24 @@ class Deployment:
         self.process.wait()
 
     def start(self):
-        self.process = start_proxy(self.config_path, self.admin_port, self.log_path, self.env)
+        if self._forks:
+            self.process = Forked(["serve", "--config", self.config_path], self.env, self.log_path, self.log_path)
+            eventually(self._is_ready, 90)
+        else:
+            self.process = start_proxy(self.config_path, self.admin_port, self.log_path, self.env)
+
+    def _is_ready(self):
+        if self.process.poll() is not None:
+            raise RuntimeError(f"The proxy did not start:\n{self.log()}")
+        with suppress(requests.RequestException):
+            return requests.get(f"{self.admin_url}/readyz", timeout=5).ok
 
     @property
     def worker_pid(self):
         """The process that serves, of a proxy with one worker. `process` is its supervisor."""
         children = Path(f"/proc/{self.process.pid}/task/{self.process.pid}/children").read_text().split()
-        return next(int(pid) for pid in children if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes())
+        [worker] = (pid for pid in children if b"resource_tracker" not in Path(f"/proc/{pid}/cmdline").read_bytes())
+        return int(worker)
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
@@ -127,6 +146,8 @@ class Deployment:
 
     def run(self, *arguments, **env):
         """Run an `iceveil` command on this configuration."""
+        if self._forks:
+            return run_forked(arguments, self.env | env, timeout=100)
         command = [sys.executable, "-m", "iceveil", *arguments]
         return subprocess.run(command, env=self.env | env, capture_output=True, text=True, timeout=100, check=False)
 
