@@ -8,8 +8,7 @@ import yaml
 
 from iceveil.config.load import load_config
 from iceveil.runtime.build import open_runtime
-from iceveil.runtime.file_status import has_end_marker
-from iceveil.runtime.reload import Reloader
+from iceveil.runtime.reload import Reloader, has_end_marker
 from tests.support.deployment import Deployment, eventually, message, s3, table_path
 from tests.support.lake import story_lake
 from tests.support.story import FULL, MASKED, RESTRICTED, column, grant, story_policies

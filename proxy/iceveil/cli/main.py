@@ -1,5 +1,6 @@
 """The command group. Each command is imported when it is run, so that quick ones start quickly."""
 
+import gc
 import logging
 import sys
 from collections.abc import AsyncIterator
@@ -12,9 +13,8 @@ from typing import Any, TypeVar, cast
 import click
 
 from iceveil.api import ConfigError, Dialect, Options, Refusal, Resource, Table
-from iceveil.cli.common.output import BAD_CONFIGURATION, CHECK_FAILED, print_json, print_line
-from iceveil.config.load import Config, load_config
-from iceveil.config.plugins import installed
+from iceveil.cli.output import BAD_CONFIGURATION, CHECK_FAILED, print_json, print_line
+from iceveil.config.load import Config, installed, load_config
 from iceveil.outbound import exempt_loopback
 from iceveil.telemetry.logs import JsonFormatter
 
@@ -35,6 +35,12 @@ _COMMANDS = {
     "share": "Share tables with outside consumers.",
     "test": "Run policy tests, offline.",
     "warm": "Prepare a table's governed files ahead of their first read.",
+}
+# A command that is not here has a module of its own name in `commands`.
+_MODULES = {
+    **dict.fromkeys(("explain", "preview", "warm"), "commands.caller"),
+    **dict.fromkeys(("access", "diff", "discover"), "commands.reports"),
+    "demo": "demo.story",
 }
 
 O = TypeVar("O", bound=Options)  # noqa: E741
@@ -80,7 +86,8 @@ class LazyGroup(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name in _COMMANDS:
-            return cast(click.Command, getattr(import_module(f"iceveil.cli.commands.{cmd_name}"), cmd_name))
+            module = _MODULES.get(cmd_name, f"commands.{cmd_name}")
+            return cast(click.Command, getattr(import_module(f"iceveil.cli.{module}"), cmd_name))
         entry_point = installed("commands").get(cmd_name)
         return entry_point.load() if entry_point else None
 
@@ -91,6 +98,7 @@ class LazyGroup(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         exempt_loopback()
+        gc.set_threshold(20_000)  # By default, a command's imports set off hundreds of collections that find nothing.
         ctx.obj = ConfiguredDeployment
         as_json = "--json" in ctx.args
         if logging.lastResort:

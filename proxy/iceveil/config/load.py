@@ -1,18 +1,61 @@
-"""Reads iceveil.yaml, and reports all that is wrong with it at once."""
+"""Reads iceveil.yaml, finds the plugins that it names, and reports all that is wrong with it at once."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any
 
-from iceveil.api import ConfigError, Problem, read_yaml, validate, with_lines
-from iceveil.config.plugins import PROTOCOLS, PluginSpec, plugin_spec
-from iceveil.config.settings import Settings
+from iceveil.api import (
+    AuditSink,
+    ConfigError,
+    IdentityPlugin,
+    Options,
+    PolicyPlugin,
+    Problem,
+    did_you_mean,
+    read_yaml,
+    validate,
+    with_lines,
+)
+from iceveil.config.settings import MIN_SECRET_LENGTH, IdentityEntry, PluginEntry, Settings
 from iceveil.config.storage import storage_problems
 
+PROTOCOLS: dict[str, type] = {"identity": IdentityPlugin, "policy": PolicyPlugin, "audit": AuditSink}
+STAND_INS: dict[str, Any] = {
+    "secret": "-" * MIN_SECRET_LENGTH,
+    "hash_key": "-" * MIN_SECRET_LENGTH,
+    "upstream": {"uri": "http://catalog.invalid"},
+    "identity": [{"plugin": "-"}],
+}
+"""Settings under which plugins can read their files, where the real ones are broken or not at hand."""
+
 _DEFAULT_ENTRIES = {"audit": [{"plugin": "stdout"}]}
+
+
+@dataclass(frozen=True)
+class PluginSpec:
+    """One entry of `identity`, `policy` or `audit`, ready to be constructed."""
+
+    group: str
+    name: str
+    factory: Any
+    """The plugin's class, or something else that makes the plugin from its options."""
+    options: Options
+    file: Path
+    key: str
+    user_prefix: str = ""
+
+    def problem(self, message: str, hint: str | None = None) -> ConfigError:
+        """A configuration error that points at this entry."""
+        return ConfigError([Problem(str(self.file), self.key, message, hint)])
+
+
+def installed(group: str) -> dict[str, Any]:
+    """The entry points of `iceveil.<group>`, by name."""
+    return {entry.name: entry for entry in entry_points(group=f"iceveil.{group}")}
 
 
 @dataclass(frozen=True)
@@ -48,8 +91,8 @@ def collecting(problems: list[Problem]) -> Iterator[None]:
         problems += [problem for problem in error.problems if (problem.file, problem.key) not in seen]
 
 
-def load_config(path: Path) -> Config:
-    """Read and validate iceveil.yaml. Raises `ConfigError` with every problem."""
+def load_config(path: Path, groups: Iterable[str] = PROTOCOLS) -> Config:
+    """Read and validate iceveil.yaml, and import the plugins of `groups`. Raises `ConfigError` with every problem."""
     if not path.exists():
         hint = "run `iceveil init`, or name it with --config or $ICEVEIL_CONFIG"
         raise ConfigError([Problem(str(path), "", "there is no such file", hint)])
@@ -59,18 +102,19 @@ def load_config(path: Path) -> Config:
     with collecting(problems):
         settings = validate(Settings, data, path)
         problems += [*_contradictions(settings, str(path)), *storage_problems(settings, str(path))]
-    plugins = [spec for group in PROTOCOLS for spec in _specs(group, data, path, problems)]
+    plugins = [spec for group in groups for spec in plugin_specs(group, data, path, problems)]
     if settings is None or problems:
         raise BrokenConfig(with_lines(problems, data), plugins)
     return Config(path, settings, tuple(plugins), read_at)
 
 
-def _specs(group: str, data: Any, path: Path, problems: list[Problem]) -> list[PluginSpec]:
+def plugin_specs(group: str, data: Any, path: Path, problems: list[Problem]) -> list[PluginSpec]:
+    """Return the sound entries of one group, and add what is wrong with the others to `problems`."""
     entries = data.get(group, _DEFAULT_ENTRIES.get(group)) if isinstance(data, dict) else None
     specs: list[PluginSpec] = []
     for index, entry in enumerate(entries if isinstance(entries, list) else ()):
         with collecting(problems):
-            specs.append(plugin_spec(group, index, entry, path, {spec.name for spec in specs}))
+            specs.append(_plugin_spec(group, index, entry, path, {spec.name for spec in specs}))
     return specs
 
 
@@ -95,3 +139,40 @@ def _contradictions(settings: Settings, file: str) -> Iterator[Problem]:
             yield Problem(file, f"listings.{name}", "has the name of a warehouse", "rename the listing")
         if listing.warehouse is not None and listing.warehouse not in warehouses:
             yield Problem(file, f"listings.{name}.warehouse", "is not one of upstream.warehouse", "add it there")
+
+
+def _plugin_spec(group: str, index: int, data: Any, file: Path, taken: set[str]) -> PluginSpec:
+    """Validate one plugin entry. `taken` holds the names of the entries before it. Raises `ConfigError`."""
+    key = f"{group}[{index}]"
+    entry = validate(IdentityEntry if group == "identity" else PluginEntry, data, file, key=key)
+    if entry.name in taken:
+        raise ConfigError([Problem(str(file), f"{key}.name", f"{entry.name} is used twice", "choose another name")])
+    factory = _factory(group, entry.plugin, file, f"{key}.plugin")
+    return PluginSpec(
+        group=group,
+        name=entry.name or (f"{entry.plugin}-{index + 1}" if entry.plugin in taken else entry.plugin),
+        factory=factory,
+        options=validate(factory.options_model, entry.model_extra, file, key=key),
+        file=file,
+        key=key,
+        user_prefix=entry.user_prefix if isinstance(entry, IdentityEntry) else "",
+    )
+
+
+def _factory(group: str, plugin: str, file: Path, key: str) -> Any:
+    def problem(message: str, hint: str | None) -> ConfigError:
+        return ConfigError([Problem(str(file), key, message, hint)])
+
+    available = installed(group)
+    if plugin not in available:
+        hint = did_you_mean(plugin, available) or f"installed: {', '.join(sorted(available))}"
+        raise problem(f"there is no {group} plugin called {plugin}", hint)
+    try:
+        factory = available[plugin].load()
+    except Exception as error:
+        raise problem(f"{plugin} cannot be imported: {error}", "reinstall its package") from error
+    model = getattr(factory, "options_model", None)
+    if not (isinstance(model, type) and issubclass(model, Options) and issubclass(factory, PROTOCOLS[group])):
+        hint = f"it needs options_model and {PROTOCOLS[group].__name__}"
+        raise problem(f"{plugin} does not follow the contract", hint)
+    return factory

@@ -184,6 +184,10 @@ class Upstream(Options):
     timeout: Period = 60
     """The time for one call to the catalog. Past it the caller gets 503, or 502 for a commit that was sent."""
 
+    @property
+    def default_warehouse(self) -> str | None:
+        return next(iter(self.warehouse), None)
+
     @model_validator(mode="after")
     def _prefix_is_for_one_warehouse(self) -> Self:
         if self.prefix is not None and len(self.warehouse) > 1:

@@ -3,21 +3,21 @@
 import asyncio
 import csv
 import hashlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 
-from iceveil.api import CONSOLE_SOURCE, BadRequest, Pattern, Resource
+from iceveil.api import CONSOLE_SOURCE, BadRequest, Pattern, PolicyKind, Resource, Rule
 from iceveil.catalog.errors import NotFound
 from iceveil.console.visit import Page, Visit
-from iceveil.steward.access.subjects import Subject
-from iceveil.steward.access.table_report import Coverage, report_table
-from iceveil.steward.caller import view_as as views
-from iceveil.steward.changes.trial import Trial, try_text
+from iceveil.gate.decision.revision import Revision
+from iceveil.steward import explanation
+from iceveil.steward.access import Coverage, report_table
+from iceveil.steward.changes import Trial, try_text
 from iceveil.steward.decisions import SOME_USER, principal_of
+from iceveil.steward.effects import Subject
 from iceveil.steward.findings import table_label
-from iceveil.steward.policy_list import ListedPolicy, list_policies
 from iceveil.telemetry.audit import audited_object
 
 MOST_BYTES = 1 << 20
@@ -60,7 +60,8 @@ async def tables(visit: Visit) -> Page:
         found = []
         for resource in resources:
             rest = [word for word in words if word not in table_label(resource).casefold()]
-            columns = [name for name in known.get(resource, ()) if rest and name and _holds_all(name, rest)]
+            names = filter(None, known.get(resource, ())) if rest else ()
+            columns = [name for name in names if all(word in name.casefold() for word in rest)]
             found += [(resource, columns)] if columns or not rest else []
         return found
 
@@ -101,7 +102,8 @@ async def view_as(visit: Visit) -> Page:
     query, entry, viewer = visit.query, visit.entry, visit.viewer.principal
     roles, tags = set(_items(query.get("roles", ""))) - {"*"}, _tags(query.get("tags", ""))
     who = principal_of(query.get("user", SOME_USER), roles, tags, role_bound="role_bound" in query, is_consumer=False)
-    view = await visit.background.with_runtime(visit.runtime, views.view_as, visit.viewer.session, who, visit.table())
+    session = visit.viewer.session
+    view = await visit.background.with_runtime(visit.runtime, explanation.view_as, session, who, visit.table())
     visit.audit_query("table", "warehouse", "user", "roles", "tags", "role_bound")
     entry.principal = replace(
         view.principal, actor=viewer.user, source=CONSOLE_SOURCE, credential_id=viewer.credential_id
@@ -120,7 +122,7 @@ async def policies(visit: Visit) -> Page:
 
     def search() -> list[ListedPolicy]:
         covering = _covering(coverage.value, text) if coverage and coverage.value else set()
-        return [each for each in list_policies(visit.policies) if each.name in covering or _mentions(each, text)]
+        return [each for each in _list_policies(visit.policies) if each.name in covering or _mentions(each, text)]
 
     found = await asyncio.to_thread(search)
     visit.audit_query("q", found=found)
@@ -136,7 +138,7 @@ async def policies(visit: Visit) -> Page:
 async def policy(visit: Visit) -> Page:
     """Show one policy: its terms, where it is attached, what does not fit, and whom it affected."""
     name = visit.query.get("name", "")
-    named = [each for each in await asyncio.to_thread(list_policies, visit.policies) if each.name == name]
+    named = [each for each in await asyncio.to_thread(_list_policies, visit.policies) if each.name == name]
     if not named:
         raise NotFound(f"The revision in force lists no policy called {name}")
     activity, linted = await asyncio.gather(visit.reports.activity(_USUAL_DAYS), visit.reports.findings())
@@ -175,20 +177,10 @@ async def trial(visit: Visit) -> Page:
     return Page("trial", {"trial": tried})
 
 
-def _holds_all(name: str, words: Sequence[str]) -> bool:
-    return all(word in name.casefold() for word in words)
-
-
 def _covering(coverage: Coverage, text: str) -> set[str]:
     """The policies on each table or column whose full name holds the text."""
     columns = ((f"{table}.{name or ''}", on) for table, own in coverage.tables.items() for name, on in own.items())
     return {policy for name, on in columns if on and text in name.casefold() for policy in on}
-
-
-def _mentions(listed: ListedPolicy, text: str) -> bool:
-    places = (part for rule in (listed.first, *listed.rules) for part in (rule.table, rule.subject, rule.tag))
-    expression = listed.first.restriction and listed.first.restriction.expression
-    return any(text in each.casefold() for each in (listed.name, listed.first.description, expression, *places) if each)
 
 
 def _as_query(subject: Subject) -> dict[str, str]:
@@ -238,10 +230,8 @@ class Chart:
 def _chart_of(by_hour: Mapping[tuple[str, str], int], days: int, now: datetime) -> Chart:
     """Lay out reads and refusals as stacked bars. They start on the clock, so the outer two reach past the period."""
     hours = _HOURS_PER_BAR[days]
-    step, newest = (
-        timedelta(hours=hours),
-        now.replace(hour=now.hour // hours * hours, minute=0, second=0, microsecond=0),
-    )
+    step = timedelta(hours=hours)
+    newest = now.replace(hour=now.hour // hours * hours, minute=0, second=0, microsecond=0)
     bars, totals = [], Counter[str]()
     for start in (newest - back * step for back in range(days * 24 // hours, -1, -1)):
         keys = [f"{start + timedelta(hours=hour):%Y-%m-%dT%H}" for hour in range(hours)]
@@ -251,3 +241,44 @@ def _chart_of(by_hour: Mapping[tuple[str, str], int], days: int, now: datetime) 
     highest = max(bar.counts.total() for bar in bars)
     unit = 2 * 10 ** max(len(str(highest // 4)) - 1, 0)
     return Chart(bars, max(-(-highest // unit), 1) * unit, totals)
+
+
+@dataclass(frozen=True)
+class ListedPolicy:
+    """One named policy, with a rule for each place where it is attached."""
+
+    name: str
+    kind: PolicyKind
+    plugin: str
+    first: Rule
+    """It has what all the rules share, such as the description and the exemptions."""
+    rules: list[Rule]
+    held: str | None
+    """While an edit is held, which side of it this is on, unless it is on both."""
+
+
+def _list_policies(policies: Revision) -> list[ListedPolicy]:
+    """List the policies in force of every plugin that can list its own, by name. A held edit adds its own versions."""
+    versions, found = [_grouped(each) for each in policies.parts], list[ListedPolicy]()
+    for key in sorted({key for each in versions for key in each}):
+        written = [each.get(key) for each in versions]
+        for rules in dict.fromkeys(filter(None, written)):
+            side = "from before the held edit" if rules == written[0] else "from the held edit"
+            held = None if rules == written[0] == written[-1] else side
+            found.append(ListedPolicy(*key, rules[0], [rule for rule in rules if rule.table], held))
+    return found
+
+
+def _grouped(policies: Revision) -> dict[tuple[str, PolicyKind, str], tuple[Rule, ...]]:
+    grouped = defaultdict(list)
+    for plugin, inventory in policies.inventories.items():
+        for rule in (*inventory.rules, *inventory.unattached):
+            if not (rule.kind == PolicyKind.MARKING and rule.subject):  # Lineage is no policy.
+                grouped[rule.name, rule.kind, plugin].append(rule)
+    return {key: tuple(rules) for key, rules in grouped.items()}
+
+
+def _mentions(listed: ListedPolicy, text: str) -> bool:
+    places = (part for rule in (listed.first, *listed.rules) for part in (rule.table, rule.subject, rule.tag))
+    expression = listed.first.restriction and listed.first.restriction.expression
+    return any(text in each.casefold() for each in (listed.name, listed.first.description, expression, *places) if each)

@@ -13,10 +13,10 @@ import jinja2
 from aiohttp import web
 
 from iceveil.api import Outcome, printable, shown_outcome
+from iceveil.console import CONSOLE_PATH
 from iceveil.steward.audit import applied_policies, object_names
 from iceveil.steward.findings import KIND_NAMES
 
-CONSOLE_PATH = "/iceveil/console"
 OUTCOMES = get_args(Outcome)
 
 _ASSETS = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
@@ -63,7 +63,7 @@ def redirect(location: str) -> web.Response:
 
 
 class Renderer:
-    """Every value is escaped, and the characters in it that would hide or reorder text are spelled out."""
+    """Renders pages. Every value is escaped, and characters that would hide or reorder text are spelled out."""
 
     def __init__(self, links: Links) -> None:
         self._assets = {name: (files("iceveil.console") / "static" / name).read_bytes() for name in _ASSETS}

@@ -10,11 +10,10 @@ from aiohttp import web
 from iceveil.api import BadRequest, Refusal
 from iceveil.catalog.errors import NotFound
 from iceveil.config.settings import Console
-from iceveil.console import audit_pages, pages
-from iceveil.console.rendering import CONSOLE_PATH, Links, Renderer, redirect
-from iceveil.console.reports import Reports
+from iceveil.console import CONSOLE_PATH, audit_pages, pages
+from iceveil.console.rendering import Links, Renderer, redirect
 from iceveil.console.sign_in import NotAdmitted, SignIn, check_csrf
-from iceveil.console.visit import Page, Visit
+from iceveil.console.visit import Page, Reports, Visit
 from iceveil.rest.bodies import read_body
 from iceveil.runtime.build import Runtime
 from iceveil.steward.background import Background
@@ -48,11 +47,6 @@ _PROCESSES, _PAGE_SECONDS = 2, 120
 _MOST_FIELDS = 20
 # For the trail, in place of a message that may quote what was typed.
 _MISTAKES = {400: "What was entered is not valid", 404: "What was entered names nothing"}
-
-
-def is_for_console(request: web.BaseRequest, path: str) -> bool:
-    """Whether the console answers a request. A signed one is for storage, where a bucket may be called `iceveil`."""
-    return f"{path}/".startswith(f"{CONSOLE_PATH}/") and "AWS4-" not in request.headers.get("Authorization", "")
 
 
 class ConsoleService:
@@ -99,7 +93,7 @@ class ConsoleService:
             if request.headers.get("Sec-Fetch-Site", "same-origin") == "same-origin":
                 form |= sent
             check_csrf(request, sent, viewer.claims)
-        entry.outcome, in_force = "allowed", self._runtime.gate.callers.policies
+        entry.outcome, in_force = "allowed", self._runtime.policies
         visit = Visit(viewer, query, form, entry, in_force, self._runtime, self._links, self._reports, self._background)
         try:
             answer = await route.answer(visit)
@@ -123,9 +117,8 @@ class ConsoleService:
             return await self._sign_in.with_token(request, await self._form(request, is_login=True), entry)
         if name == "callback":
             return await self._sign_in.from_provider(request, entry)
-        return _unrecorded(
-            entry, await self._sign_in.to_provider(request) if name == "login" else self._sign_in.page(request)
-        )
+        response = await self._sign_in.to_provider(request) if name == "login" else self._sign_in.page(request)
+        return _unrecorded(entry, response)
 
     async def _form(self, request: web.BaseRequest, *, is_login: bool) -> dict[str, str]:
         body = await read_body(request, self._runtime.config.settings.limits, is_login=is_login)

@@ -1,20 +1,23 @@
-"""Builds the parts of a running iceveil from its configuration."""
+"""Builds the parts of a running iceveil from its configuration, and starts and closes its plugins."""
 
-from collections.abc import AsyncIterator, Sequence
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from aiohttp import ClientSession
+from prometheus_client import Counter, Gauge
 
-from iceveil.api import ConfigError, Context, Problem, Resource, TableSink
+from iceveil.api import ConfigError, Context, Dialect, Json, Problem, Refusal, Resource, Table, TableSink
 from iceveil.catalog.client import Catalog, open_session
+from iceveil.catalog.errors import missing
 from iceveil.catalog.tables import Tables
 from iceveil.catalog.warehouses import Warehouses
-from iceveil.config.load import BrokenConfig, Config, collecting, load_config
-from iceveil.config.plugins import PluginSpec
-from iceveil.config.settings import MIN_SECRET_LENGTH, Settings
+from iceveil.config.load import STAND_INS, BrokenConfig, Config, PluginSpec, collecting, load_config
+from iceveil.config.settings import Settings
 from iceveil.gate.actions import ActionGate
 from iceveil.gate.decision.authorizer import Authorizer
 from iceveil.gate.decision.mapping_tables import MappingTables
@@ -29,11 +32,14 @@ from iceveil.gate.signing import SigningGate
 from iceveil.gate.writes.staging import Staging
 from iceveil.gate.writes.write_gate import WriteGate
 from iceveil.governed import GovernedTables
-from iceveil.runtime.plugins import PluginContext, close_plugins, start_plugins
+from iceveil.policy import check_expression
+from iceveil.telemetry import metrics
 from iceveil.telemetry.audit import AuditTrail
 from iceveil.telemetry.plugin_calls import RunningPlugin
 from iceveil.tokens.references import References
 from iceveil.tokens.sealer import Sealer
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -47,13 +53,26 @@ class CatalogConnection:
     warehouses: Warehouses
     tables: Tables
 
-    def context(self, spec: PluginSpec) -> Context:
-        """The context that a plugin is started with."""
-        return PluginContext(f"{spec.group} {spec.name}", self.http, self.settings, self.sealer, self.tables)
-
     async def start(self, specs: Sequence[PluginSpec]) -> list[RunningPlugin[Any]]:
-        """Start these plugins, all or none."""
-        return await start_plugins(specs, self.context, self.settings.limits.plugin_timeout)
+        """Start these plugins, all or none. Raises `ConfigError` with the problems of every one."""
+        started, problems = list[RunningPlugin[Any]](), list[Problem]()
+        for spec in specs:
+            with collecting(problems):
+                plugin = await _start(spec, PluginContext(f"{spec.group} {spec.name}", self.http, self))
+                started.append(RunningPlugin(spec.group, spec.name, plugin, self.settings.limits.plugin_timeout))
+        if problems:
+            await close_plugins(started)
+            raise ConfigError(problems)
+        return started
+
+    @asynccontextmanager
+    async def running(self, specs: Sequence[PluginSpec]) -> AsyncIterator[list[RunningPlugin[Any]]]:
+        """Start these plugins, and close them at the end."""
+        started = await self.start(specs)
+        try:
+            yield started
+        finally:
+            await close_plugins(started)
 
 
 @dataclass(frozen=True)
@@ -65,6 +84,11 @@ class Runtime:
     governed: GovernedTables
     audit: AuditTrail
     gate: Gate
+
+    @property
+    def policies(self) -> Revision:
+        """The revision in force."""
+        return self.gate.callers.policies
 
 
 @asynccontextmanager
@@ -82,10 +106,8 @@ async def open_upstream(settings: Settings, file: Path) -> AsyncIterator[Catalog
             extra = "aws" if library == "botocore" else library
             problem = Problem(str(file), "upstream.auth", f"this login needs {library}", f"install the extra `{extra}`")
             raise ConfigError([problem]) from None
-        warehouses = Warehouses(catalog)
-        yield CatalogConnection(
-            settings, http, Sealer(settings.secret), catalog, warehouses, Tables(catalog, warehouses)
-        )
+        sealer, warehouses = Sealer(settings.secret), Warehouses(catalog)
+        yield CatalogConnection(settings, http, sealer, catalog, warehouses, Tables(catalog, warehouses))
 
 
 @asynccontextmanager
@@ -106,10 +128,8 @@ async def open_runtime(config: Config, *, audited: bool = True) -> AsyncIterator
 
         governed = GovernedTables(settings, sealer)
         stack.push_async_callback(governed.close)
-        audit, authorizer = (
-            AuditTrail(sinks),
-            Authorizer(MappingTables(tables), settings.hash_key, audit_tables=audit_tables(config)),
-        )
+        audit = AuditTrail(sinks)
+        authorizer = Authorizer(MappingTables(tables), settings.hash_key, audit_tables=audit_tables(config))
         names = NameResolver(catalog, tables.listed_names, authorizer)
         references = References(sealer, governed.notes, settings.store.key_ttl)
         recent = RecentSnapshots(governed.notes, sealer, settings.store.lease)
@@ -131,9 +151,8 @@ async def open_runtime(config: Config, *, audited: bool = True) -> AsyncIterator
 
 def audit_tables(config: Config) -> list[Resource]:
     """The tables that the audit sinks write to, each with its warehouse."""
-    default = next(iter(config.settings.upstream.warehouse), None)
     return [
-        replace(table, warehouse=table.warehouse or default)
+        replace(table, warehouse=table.warehouse or config.settings.upstream.default_warehouse)
         for spec in config.specs("audit")
         if isinstance(spec.factory, TableSink)
         for table in spec.factory.audit_tables(spec.options)
@@ -146,17 +165,80 @@ async def load_checked(path: Path) -> Config:
         return load_config(path)
     except BrokenConfig as broken:
         problems = list(broken.problems)
-        key, entries = "-" * MIN_SECRET_LENGTH, [{"plugin": "-"}]
-        stand_in = Settings.model_validate(
-            {
-                "secret": key,
-                "hash_key": key,
-                "upstream": {"uri": "http://localhost"},
-                "identity": entries,
-                "policy": entries,
-            }
-        )
+        stand_in = Settings.model_validate(STAND_INS | {"policy": [{"plugin": "-"}]})
         with collecting(problems):
             async with open_upstream(stand_in, path) as upstream:
                 await close_plugins(await upstream.start([spec for spec in broken.plugins if spec.group != "audit"]))
         raise ConfigError(problems) from None
+
+
+async def close_plugins(plugins: Iterable[RunningPlugin[Any]]) -> None:
+    """Close each plugin, logging any failure."""
+    for running in plugins:
+        try:
+            if hasattr(running.plugin, "close"):
+                await running.plugin.close()
+        except Exception:
+            log.exception("The %s plugin %s failed to close", running.kind, running.name)
+
+
+async def _start(spec: PluginSpec, context: Context) -> Any:
+    try:
+        plugin = await asyncio.to_thread(spec.factory, spec.options)
+        if hasattr(plugin, "start"):
+            await plugin.start(context)
+    except ConfigError:
+        raise
+    except (Refusal, OSError) as error:
+        raise spec.problem(f"{spec.name} cannot start: {error}") from error
+    except Exception as error:
+        raise spec.problem(f"{spec.name} cannot start: {type(error).__name__}: {error}") from error
+    return plugin
+
+
+@dataclass(frozen=True)
+class PluginContext:
+    """Implements `iceveil.api.Context`, which documents each method."""
+
+    plugin: str
+    http: ClientSession
+    _upstream: CatalogConnection
+
+    @property
+    def catalog_uri(self) -> str:
+        return self._upstream.settings.upstream.uri
+
+    @property
+    def decision_ttl(self) -> float:
+        return self._upstream.settings.decision_ttl
+
+    def check_expression(self, sql: str, dialect: Dialect = "iceveil") -> None:
+        check_expression(sql, dialect, has_hash_key=self._upstream.settings.hash_key is not None)
+
+    def seal(self, value: bytes) -> str:
+        return self._upstream.sealer.seal(f"plugin {self.plugin}", value)
+
+    def unseal(self, sealed: str) -> bytes | None:
+        return self._upstream.sealer.unseal(f"plugin {self.plugin}", sealed)
+
+    def counter(self, name: str, description: str, labels: Sequence[str] = ()) -> Counter:
+        return metrics.counter(name, description, labels)
+
+    def gauge(self, name: str, description: str, labels: Sequence[str] = ()) -> Gauge:
+        return metrics.gauge(name, description, labels)
+
+    async def load_table(self, resource: Resource) -> Table | None:
+        loaded = await self._upstream.tables.load(resource)
+        return loaded.table if loaded else None
+
+    async def create_table(self, resource: Resource, request: Json) -> Table:
+        return await self._upstream.tables.create(resource, request)
+
+    async def commit_table(self, resource: Resource, requirements: Sequence[Json], updates: Sequence[Json]) -> Table:
+        return await self._upstream.tables.commit(resource, requirements, updates)
+
+    async def storage_settings(self, resource: Resource) -> Mapping[str, str]:
+        loaded = await self._upstream.tables.load(resource, for_reading=True)
+        if loaded is None:
+            raise missing(resource)
+        return self._upstream.tables.source(loaded).storage.settings

@@ -1,8 +1,9 @@
-"""Reloads the policies on SIGHUP and when their files change, and holds back an edit that may be cut short."""
+"""Tells whether a file has changed, and whether it is whole."""
 
 import asyncio
 import logging
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,35 +11,87 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
-from iceveil.api import ConfigError, Granted, OtherColumns, PolicyKind, Rule
+import orjson
+import yaml
+
+from iceveil.api import ConfigError, Granted, OtherColumns, PolicyKind, Problem, Rule
 from iceveil.concurrency import threads_from
 from iceveil.config.load import Config, load_config
 from iceveil.config.settings import Delegation
 from iceveil.gate.decision.held_revision import HeldRevision
 from iceveil.gate.decision.revision import Revision
-from iceveil.runtime.build import Runtime
-from iceveil.runtime.file_status import (
-    FileStatus,
-    arrived_whole,
-    has_end_marker,
-    may_have_changed,
-    read_files,
-    status_of,
-)
-from iceveil.runtime.plugins import close_plugins
-from iceveil.runtime.policy_warnings import likely_typos
+from iceveil.runtime.build import Runtime, close_plugins
 from iceveil.telemetry import metrics
 
 log = logging.getLogger(__name__)
-
 _RELOADS = metrics.counter("reloads_total", "Attempts to reload the policies.", ["result"])
 _IS_STALE = metrics.gauge("policy_stale", "1 while the files on disk are not the policies in force.")
 _REVISION = metrics.gauge("policy_revision_info", "1 for the policy revision in force.", ["revision"])
-
 _POLL_SECONDS = 0.25
 _LOAD_SECONDS = 120
 _THREADS = ThreadPoolExecutor(4, "iceveil-reload")
+# File times lag the clock, and a symlink swap comes a moment after its files are written.
+_SLACK_SECONDS = 0.1
+
+
+class FileStatus(NamedTuple):
+    """What shows that a file has changed."""
+
+    place: tuple[Path, int]
+    """The real path and its folder's inode. They change when a symlink or a whole folder is swapped."""
+    inode: int
+    modified: int
+    size: int
+
+
+def status_of(path: Path) -> FileStatus | None:
+    """A file's status, or None if it cannot be read."""
+    try:
+        status, real = path.stat(), path.resolve()
+        return FileStatus((real, real.parent.stat().st_ino), status.st_ino, status.st_mtime_ns, status.st_size)
+    except OSError:
+        return None
+
+
+def may_have_changed(path: Path, since: float) -> bool:
+    """Whether a file may have changed since this time."""
+    try:
+        return path.stat().st_ctime > since - _SLACK_SECONDS
+    except OSError:
+        return True
+
+
+def arrived_whole(before: FileStatus | None, now: FileStatus | None) -> bool:
+    """Whether a changed file was put there by a rename or a symlink swap."""
+    if before is None or now is None:
+        return False
+    if before.place != now.place:
+        return True
+    # Getting its name changes the folder. A file that was written after that was made there anew, not renamed.
+    folder = status_of(now.place[0].parent)
+    return before.inode != now.inode and folder is not None and now.modified <= folder.modified
+
+
+def read_files(paths: Iterable[Path]) -> dict[Path, bytes]:
+    """Read each file. One that cannot be read counts as empty."""
+    files = dict.fromkeys(paths, b"")
+    for path in files:
+        with suppress(OSError):
+            files[path] = path.read_bytes()
+    return files
+
+
+def has_end_marker(content: bytes) -> bool:
+    """Whether a YAML file ends with `...`, or a JSON object with its brace, which a file cut short would lack."""
+    with suppress(orjson.JSONDecodeError):
+        return isinstance(orjson.loads(content), dict)
+    try:
+        events = yaml.parse(content, Loader=getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+        return [event.explicit for event in events if isinstance(event, yaml.DocumentEndEvent)] == [True]
+    except yaml.YAMLError:
+        return False
 
 
 @dataclass(frozen=True)
@@ -63,7 +116,7 @@ class Reloader:
         self._runtime, self._callers = runtime, runtime.gate.callers
         self._config, self._publish = runtime.config, publish
         self._revisions = [_LoadedRevision(self._callers.policies)]
-        self.is_stale = _has_faults(self._callers.policies)
+        self.is_stale = bool(faults_of(self._callers.policies))
         """The files on disk are not the policies in force."""
         self._requested = asyncio.Event()
         self._retiring: set[asyncio.Task[None]] = set()
@@ -97,7 +150,7 @@ class Reloader:
                     self._note_changes(statuses)
                     result = await self._reload(is_requested=is_requested)
                     self._publish(self._callers.policies.revision)
-                    self.is_stale = result != "applied" or _has_faults(self._callers.policies)
+                    self.is_stale = result != "applied" or bool(faults_of(self._callers.policies))
                     _IS_STALE.set(self.is_stale)
                     _RELOADS.labels(result).inc()
                 previous = statuses
@@ -122,9 +175,7 @@ class Reloader:
             async with asyncio.timeout(_LOAD_SECONDS):
                 config = await asyncio.to_thread(load_config, self._config.path)
                 policies = Revision(config, await self._runtime.upstream.start(config.specs("policy")))
-            revisions = (
-                [_LoadedRevision(policies)] if is_requested else await asyncio.to_thread(self._with_held, policies)
-            )
+            held = [] if is_requested else await asyncio.to_thread(self._with_held, policies)
         except ConfigError as error:
             # One of them may be new, and so not watched yet.
             self._broken_files = {Path(problem.file) for problem in error.problems if problem.file}
@@ -132,21 +183,21 @@ class Reloader:
         except Exception:
             log.exception("The policies were not reloaded, and the last good ones stay in force")
         else:
-            self._replace(revisions)
+            self._replace(held or [_LoadedRevision(policies)])
             await asyncio.to_thread(_log_typos, policies)
-            return "applied" if len(revisions) == 1 else "held"
+            return "held" if held else "applied"
         if config:
             self._limit_sharing(config)
         return "failed"
 
     def _with_held(self, policies: Revision) -> list[_LoadedRevision]:
-        """The revisions that must stay in force, and last the new one."""
+        """Return the revisions that must stay in force and last the new one, or nothing if it can stand alone."""
         files = read_files(policies.files)
         doubtful = sorted(str(path) for path, content in files.items() if not self._is_whole(path, content))
         earlier = [each for each in self._revisions if doubtful and not each.was_start_of(files)]
         losses = [(each, lost) for each in earlier if (lost := lost_policies(each.policies, policies))]
         if not losses:
-            return [_LoadedRevision(policies)]
+            return []
         log.warning(
             "A file written in place drops %s, and may be cut short. What it tightens is in force; "
             "for the rest, end %s with the line `...`, or send SIGHUP",
@@ -196,14 +247,15 @@ class Reloader:
         await close_plugins(running for each in revisions for running in each.plugins)
 
 
-def _has_faults(policies: Revision) -> bool:
-    return any(inventory.faults for inventory in policies.inventories.values())
+def faults_of(policies: Revision) -> list[Problem]:
+    """List the mistakes that the policy plugins found in their files, and could still start with."""
+    return [fault for inventory in policies.inventories.values() for fault in inventory.faults]
 
 
 def _log_typos(policies: Revision) -> None:
     for typo in likely_typos(policies):
         log.warning("%s", typo)
-    for fault in (fault for inventory in policies.inventories.values() for fault in inventory.faults):
+    for fault in faults_of(policies):
         log.error("%s", fault)
 
 
@@ -215,8 +267,7 @@ def lost_policies(before: Revision, after: Revision) -> list[str]:
         *_lost_grant_limits(before, after),
         *_lost_role_expiries(before, after),
         *_widened_tags(before, after),
-        *_lost_warehouses(before, after),
-        *_lost_expiries(before, after),
+        *_lost_listing_limits(before, after),
         *_lost_exceptions(before.config.settings.delegation, after.config.settings.delegation),
     ]
 
@@ -313,16 +364,10 @@ def _widened_tags(before: Revision, after: Revision) -> list[str]:
     )
 
 
-def _lost_warehouses(before: Revision, after: Revision) -> Iterator[str]:
-    for name, listing in after.listings.items():
-        if listing.warehouse is None and name in before.listings and before.listings[name].warehouse:
-            yield f"the warehouse of the listing {name}"
-
-
-def _lost_expiries(before: Revision, after: Revision) -> Iterator[str]:
-    for name, listing in after.listings.items():
-        if listing.expires is None and name in before.listings and before.listings[name].expires:
-            yield f"the expiry of the listing {name}"
+def _lost_listing_limits(before: Revision, after: Revision) -> Iterator[str]:
+    for (key, limit), name in product((("warehouse", "warehouse"), ("expires", "expiry")), after.listings):
+        if getattr(before.listings.get(name), key, None) and getattr(after.listings[name], key) is None:
+            yield f"the {limit} of the listing {name}"
 
 
 def _lost_exceptions(before: Sequence[Delegation], after: Sequence[Delegation]) -> Iterator[str]:
@@ -367,3 +412,26 @@ def _keeps_audience(kind: PolicyKind, now: frozenset[str], was: frozenset[str]) 
         return bool(was) and was <= now
     # A mask that is now for everyone may outrank a stricter one that the others had.
     return not (was and kind == PolicyKind.MASKING_POLICY)
+
+
+_TABLE_TYPOS = (
+    # After a space, the first namespace comes again, or a pattern has ended.
+    (r"[,;|]|^([^.]+)\..*\s\1\.|\*\s.*\.", "is read as one name: give each table an entry of its own"),
+    (r"(?:^|\.)%|%(?:$|\.)|\?|\[.*\]|\{.*\}|\\\.|^\^", "is matched letter for letter: the only wildcards are * and **"),
+)
+
+
+def likely_typos(policies: Revision) -> list[Problem]:
+    """The plugins' own warnings, and the tables that a rule probably misses."""
+    found = []
+    for inventory in policies.inventories.values():
+        file = str(inventory.files[0]) if inventory.files else ""
+        found += [*inventory.warnings, *(each for rule in inventory.rules for each in _in_table(rule, file))]
+    return list(dict.fromkeys(found))
+
+
+def _in_table(rule: Rule, file: str) -> Iterator[Problem]:
+    for typo, message in _TABLE_TYPOS:
+        if re.search(typo, re.sub('"[^"]*"', "_", rule.table)):
+            hint = "if a part is really spelled so, put that part in double quotes"
+            yield Problem(file if rule.line else "", rule.name, f"{rule.table!r} {message}", hint, rule.line)

@@ -17,7 +17,7 @@ from prometheus_client import Counter, Histogram
 
 from iceveil.api import Refusal, Unavailable
 from iceveil.catalog.errors import CatalogRefusal, OutcomeUnknown
-from iceveil.console.service import is_for_console
+from iceveil.console import CONSOLE_PATH
 from iceveil.gate.gate import Gate
 from iceveil.rest.api import CatalogApi
 from iceveil.s3.endpoint import S3Endpoint
@@ -88,7 +88,7 @@ def request_middleware(
         # 2. Choose the service, and the queue in which the caller waits for it.
         path = _path_below(base_path, request)
         service: Service
-        if console and is_for_console(request, path):
+        if console and _is_for_console(request, path):
             service, slot = console, catalog_limit.admit(request.headers.get("Cookie"), entry)
         elif _is_for_storage(request, path, bucket_path):
             service, slot = s3_endpoint, read_limit.admit(request.headers.get("x-amz-security-token"), entry)
@@ -132,6 +132,11 @@ def _open_entry(gate: Gate, request: web.BaseRequest) -> AuditEntry:
 def _path_below(base_path: str, request: web.BaseRequest) -> str:
     path = request.raw_path.partition("?")[0]
     return path.removeprefix(base_path) if base_path and path.startswith(base_path + "/") else path
+
+
+def _is_for_console(request: web.BaseRequest, path: str) -> bool:
+    # A signed request is for storage, where a bucket may be called `iceveil`.
+    return f"{path}/".startswith(f"{CONSOLE_PATH}/") and "AWS4-" not in request.headers.get("Authorization", "")
 
 
 def _is_for_storage(request: web.BaseRequest, path: str, bucket_path: str) -> bool:

@@ -8,7 +8,7 @@ from collections import Counter
 from iceveil.api import Refusal
 from iceveil.runtime.build import Runtime
 from iceveil.steward.findings import CheckFinding
-from iceveil.steward.lint.catalog import UncheckedTable, UnmatchedGrant, lint_catalog
+from iceveil.steward.lint import UncheckedTable, UnmatchedGrant, lint_catalog
 from iceveil.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ async def _check(runtime: Runtime, revision: str, interval: float) -> None:
     """Check once, and wait until the next check is due."""
     started = time.monotonic()
     try:
-        findings = list(dict.fromkeys([finding async for finding in lint_catalog(runtime)]))
+        findings = list(dict.fromkeys(await lint_catalog(runtime)))
     except Exception as error:
         _CHECKS.labels("failed").inc()
         is_refusal = isinstance(error, Refusal)

@@ -1,9 +1,11 @@
 """Runs `workers` processes on one pair of sockets, and logs and replaces any that dies.
 
-It imports no part of the proxy itself, so that it stays small and holds no native code that could crash.
+It imports no plugin and no part of the proxy itself, so that it stays small and holds no native code that could crash.
 """
 
+import asyncio
 import faulthandler
+import gc
 import logging
 import multiprocessing
 import os
@@ -20,8 +22,8 @@ from pathlib import Path
 
 from prometheus_client import multiprocess
 
-from iceveil.api import ConfigError, Problem
-from iceveil.config.load import Config, load_config
+from iceveil.api import ConfigError, Problem, printable
+from iceveil.config.load import Config
 from iceveil.telemetry.logs import configure_logs
 from iceveil.telemetry.metrics import WORKERS_DIRECTORY
 
@@ -82,7 +84,7 @@ class _Supervisor:
         if self._is_stopping:
             return
         arguments = (self._config.path, self._data, self._admin, self._directory, is_replacement)
-        # Not forked: a plugin's import may have started threads.
+        # Not forked: a worker must inherit neither these signal handlers nor a library that has read its settings.
         worker = multiprocessing.get_context("spawn").Process(target=_work, args=arguments)
         worker.start()
         self._workers.append(worker)
@@ -120,12 +122,18 @@ def _work(path: Path, data: socket.socket, admin: socket.socket, directory: Path
     # Until the worker is ready for it, SIGHUP must not kill it.
     signal.signal(signal.SIGHUP, signal.SIG_IGN)
     threading.Thread(target=_die_with_supervisor, args=[directory], name="iceveil-supervisor", daemon=True).start()
+    # Imports make no garbage, and looking for it takes a fifth of their time.
+    gc.disable()
+    from iceveil.runtime.build import load_checked
     from iceveil.server.worker import Siblings, run_worker
 
     try:
-        sys.exit(run_worker(load_config(path), data, admin, Siblings(directory / "revision", is_replacement)))
+        config = asyncio.run(load_checked(path))
+        gc.freeze()
+        gc.enable()
+        sys.exit(run_worker(config, data, admin, Siblings(directory / "revision", is_replacement)))
     except ConfigError as error:
-        print(error, file=sys.stderr)
+        print(*(printable(str(problem)) for problem in error.problems), sep="\n", file=sys.stderr)
         sys.exit(_BAD_CONFIGURATION)
 
 

@@ -22,13 +22,11 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 from iceveil.api import ConfigError, Problem, Refusal
 from iceveil.concurrency import allow_reserved_pools, threads_from
 from iceveil.config.load import Config
-from iceveil.console.service import ConsoleService
 from iceveil.gate.decision.revision import Revision
 from iceveil.governed.version import ENCODER
 from iceveil.runtime.build import Runtime, open_runtime
-from iceveil.runtime.file_status import has_end_marker, may_have_changed, read_files
-from iceveil.runtime.reload import Reloader
-from iceveil.server.middleware import InFlight, request_middleware
+from iceveil.runtime.reload import Reloader, has_end_marker, may_have_changed, read_files
+from iceveil.server.middleware import InFlight, Service, request_middleware
 from iceveil.server.policy_check import check_policies
 from iceveil.telemetry import metrics, traces
 from iceveil.telemetry.logs import configure_logs
@@ -109,8 +107,11 @@ async def _serve(config: Config, data_socket: socket.socket, admin_socket: socke
         checking = asyncio.create_task(check_policies(runtime))
         in_flight, served, drained = InFlight(), ServedBytes(runtime.audit), asyncio.Event()
         recording = asyncio.create_task(served.record_until(drained))
-        settings = config.settings.console
-        console = ConsoleService(runtime, settings, lambda: reloader.is_stale) if settings else None
+        console = None
+        if settings := config.settings.console:
+            from iceveil.console.service import ConsoleService  # Slow to import.
+
+            console = ConsoleService(runtime, settings, lambda: reloader.is_stale)
         server = _data_server(runtime, served, in_flight, console)
         data, admin = web.ServerRunner(server), _admin_runner(stop)
         await data.setup()
@@ -156,9 +157,7 @@ async def _open_store(runtime: Runtime) -> None:
         raise ConfigError([problem]) from None
 
 
-def _data_server(
-    runtime: Runtime, served: ServedBytes, in_flight: InFlight, console: ConsoleService | None
-) -> web.Server:
+def _data_server(runtime: Runtime, served: ServedBytes, in_flight: InFlight, console: Service | None) -> web.Server:
     limits = runtime.config.settings.limits
     return web.Server(
         request_middleware(runtime.gate, runtime.audit, served, runtime.governed.bucket, in_flight, console),

@@ -59,11 +59,9 @@ class Background:
         **keywords: P.kwargs,
     ) -> T:
         """Call a function with a runtime like this one. Refuses if the files no longer hold the revision in force."""
-        policies = runtime.gate.callers.policies
-        job = Job(
-            function, arguments, keywords, self._seconds, (_in_force(runtime.config, policies), policies.revision)
-        )
-        return cast(T, await self._run(job))
+        policies = runtime.policies
+        in_force = _in_force(runtime.config, policies), policies.revision
+        return cast(T, await self._run(Job(function, arguments, keywords, self._seconds, in_force)))
 
     async def close(self) -> None:
         """End the idle processes. A busy one ends when its call is cancelled."""
@@ -136,12 +134,12 @@ class _LastRuntime:
         self._runtime: Runtime | None = None
 
     async def under(self, config: Config, revision: str) -> Runtime:
-        if self._runtime is None or self._runtime.gate.callers.policies.revision != revision:
+        if self._runtime is None or self._runtime.policies.revision != revision:
             self._runtime = None
             await self._stack.aclose()
             with suppress(ConfigError):
                 self._runtime = await self._stack.enter_async_context(open_runtime(config, audited=False))
-        if self._runtime is None or self._runtime.gate.callers.policies.revision != revision:
+        if self._runtime is None or self._runtime.policies.revision != revision:
             raise Unavailable(_STALE)
         return self._runtime
 

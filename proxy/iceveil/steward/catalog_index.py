@@ -3,18 +3,18 @@
 import asyncio
 from bisect import bisect_left
 from collections import defaultdict, deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 from unicodedata import normalize
 
 from iceveil.api import (
+    ColumnTag,
     Granted,
     Name,
     Pattern,
-    PolicyKind,
     Refusal,
     Resource,
     Rule,
@@ -70,17 +70,11 @@ class CatalogIndex:
             if each.warehouse not in found and holds_in(warehouse, each) and _reaches_into(pattern, each)
         ]
 
-    def matching(self, rule: Rule) -> list[Resource]:
-        """Find the tables and views that a rule's pattern and warehouse match."""
-        return [each for each in self.named(rule.table) if holds_in(rule.warehouse, each)]
-
-    def named(self, text: str) -> list[Resource]:
-        """Find the tables and views that a pattern matches in any letter case, in every warehouse."""
+    def named(self, text: str, warehouse: str | None = None) -> list[Resource]:
+        """Find the tables and views that a pattern matches in any letter case, in one warehouse or in all."""
         pattern = Pattern(text)
-        candidates = (
-            self._by_name.get(loose_name(pattern.literal_prefix), []) if pattern.is_exact else self._starting_like(text)
-        )
-        return [each for each in candidates if pattern.matches(each.name, any_case=True)]
+        like = self._by_name.get(loose_name(pattern.literal_prefix), []) if pattern.is_exact else self._like(text)
+        return [each for each in like if pattern.matches(each.name, any_case=True) and holds_in(warehouse, each)]
 
     def suggestion(self, name: str) -> str | None:
         """Suggest an existing name that is close to this one."""
@@ -101,7 +95,7 @@ class CatalogIndex:
         found = await over_tables(if_loaded, sorted(guesses - {*self.resources}, key=by_name), [])
         return replace(self, resources=[*self.resources, *found]) if found else self
 
-    def _starting_like(self, pattern: str) -> list[Resource]:
+    def _like(self, pattern: str) -> list[Resource]:
         """Find candidates by bisection: dbt's tags bring a pattern for each model, too many to try on every table."""
         start, known = name_letters((normalize("NFKD", pattern).split("*")[0],)), self._by_letters
         first, end = (bisect_left(known, (each,)) for each in (start, start + "\U0010ffff"))
@@ -129,6 +123,11 @@ def holds_in(warehouse: str | None, resource: Resource) -> bool:
     return not (warehouse and resource.warehouse) or fold_case(warehouse) == fold_case(resource.warehouse)
 
 
+def covers(rule: Rule | ColumnTag, resource: Resource) -> bool:
+    """Whether a rule or a tag reaches a table, in any letter case."""
+    return holds_in(rule.warehouse, resource) and Pattern(rule.table).matches(resource.name, any_case=True)
+
+
 def _reaches_into(pattern: str, namespace: Resource) -> bool:
     return Pattern(pattern.lower()).can_match_inside(tuple(level.lower() for level in namespace.name))
 
@@ -150,47 +149,14 @@ def grants_of(policies: Revision) -> list[Granted]:
     return sorted(grants, key=lambda grant: (grant.line or 0, grant.table, grant.subject))
 
 
-def unmatched_rules(rules: Sequence[Rule], index: CatalogIndex) -> Iterator[CheckFinding]:
-    """Report each rule that matches no table, and so protects nothing."""
-    for rule in rules:
-        if rule.kind == PolicyKind.MARKING and rule.subject is not None:
-            # Lineage, from its subject to its table. It is declared before the jobs first run.
-            yield from _unmatched(rule, index, "warning")
-            yield from _unmatched(replace(rule, table=rule.subject), index, "warning")
-        elif not rule.optional:
-            yield from _unmatched(rule, index, "error" if Pattern(rule.table).is_exact else "warning")
-
-
-def _unmatched(rule: Rule, index: CatalogIndex, severity: Literal["error", "warning"]) -> Iterator[CheckFinding]:
-    matches = index.matching(rule)
-    if any(each.kind == "table" or not rule.restriction for each in matches):
-        return
-    where = f" in the warehouse {rule.warehouse}" if rule.warehouse else ""
-    hint = index.suggestion(rule.table) or "correct the name, or remove it from the policy"
-    if matches and Pattern(rule.table).is_exact:
-        message = f"{rule.table} is a view, so whoever this would restrict is refused it"
-        hint = "attach the policy to the tables it reads"
-    elif gaps := index.gaps(rule.table, rule.warehouse):
-        severity, message, hint = (
-            "warning",
-            f"{rule.table} could not be checked: {gaps[0]}",
-            "let upstream.auth list it",
-        )
-    elif Pattern(rule.table).is_exact:
-        message = f"there is no table {rule.table}{where}"
-    else:
-        message = f"{rule.table} matches no table{where}"
-    yield CheckFinding(severity, rule.name, message, hint, rule.line)
-
-
-async def index_catalog(upstream: CatalogConnection) -> CatalogIndex:
-    """List every namespace's tables and views. Raises a `Refusal` if the catalog cannot be reached."""
+async def index_catalog(upstream: CatalogConnection, named: Collection[str] = ()) -> CatalogIndex:
+    """List every namespace's tables and views, and try the `named` ones. Refuses if the catalog is out of reach."""
     resources: list[Resource] = []
     closed: list[Resource] = []
     for name in upstream.warehouses.names:
         walk = _Walk(upstream.catalog, await upstream.warehouses.named(name, upstream.catalog.own), closed)
         resources += [resource async for resource in walk.below(())]
-    return CatalogIndex(resources, list(dict.fromkeys(closed)))
+    return await CatalogIndex(resources, list(dict.fromkeys(closed))).including(upstream, named)
 
 
 async def choose_tables(
@@ -198,7 +164,7 @@ async def choose_tables(
 ) -> tuple[list[Resource], list[Gap]]:
     """Find the tables and views that match, by name, and where more may be. Refuses a pattern that surely has none."""
     text = pattern.text if pattern else "**"
-    index = await (await index_catalog(upstream)).including(upstream, [text])
+    index = await index_catalog(upstream, [text])
     found = [each for each in (index.named(text) if pattern else index.resources) if holds_in(warehouse, each)]
     gaps = index.gaps(text, warehouse)
     if pattern and not (found or gaps):

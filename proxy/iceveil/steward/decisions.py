@@ -1,10 +1,11 @@
 """Decides for a caller who is described rather than logged in. Every report, lint and policy test asks here."""
 
+import secrets
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from iceveil.api import (
@@ -25,10 +26,15 @@ from iceveil.gate.decision.authorizer import Authorizer
 from iceveil.gate.decision.mapping_tables import MappingTables
 from iceveil.gate.decision.revision import Revision
 from iceveil.gate.decision.verdict import Verdict
-from iceveil.policy import MappingTable, tree
-from iceveil.policy.schema.field_history import FieldHistory
-from iceveil.policy.schema.selection import attached_ids
+from iceveil.gate.permits import DirectAccess, GovernedAccess
+from iceveil.policy import FieldHistory, MappingTable, attached_ids, tree, uses_hash_key
 from iceveil.runtime.build import Runtime, audit_tables
+from iceveil.source import Source
+from iceveil.source.schemas import arrow_schema
+from iceveil.steward.catalog_index import by_name
+from iceveil.steward.findings import Gap
+from iceveil.telemetry.audit import AuditEntry
+from iceveil.tokens.sessions import Session
 
 AccessLevel = Literal["exempt", "restricted", "denied"]
 
@@ -84,7 +90,7 @@ class Decider:
     @classmethod
     def of(cls, runtime: Runtime) -> Self:
         """Make a decider for the policies in force, which reads mapping tables as the proxy."""
-        return cls(runtime.config, runtime.gate.callers.policies, ReportMappings(runtime.upstream.tables))
+        return cls(runtime.config, runtime.policies, ReportMappings(runtime.upstream.tables))
 
     def under(self, policies: Revision) -> Self:
         """Make a decider for other policies, with the same mapping tables."""
@@ -161,3 +167,67 @@ def restrictions_by_field(restrictions: Iterable[Restriction], table: Table) -> 
         for field_id in history.with_descendants(attached_ids(each, history)) if each.column else ():
             found[field_id][each.name] = each
     return {field_id: [*by_name.values()] for field_id, by_name in found.items()}
+
+
+async def read_permit(
+    runtime: Runtime, session: Session, place: str | None, table: Name
+) -> GovernedAccess | DirectAccess:
+    """Ask the gate to read a table in a warehouse or listing, as a real request would."""
+    caller = await runtime.gate.callers.resolve(AuditEntry(), session, place, {})
+    return await runtime.gate.read.table(caller, caller.resource(table), needs_keys=True)
+
+
+def source_of(permit: GovernedAccess | DirectAccess) -> Source:
+    """Return the source table behind a permit, with the proxy's own storage settings."""
+    return permit.governed.source if isinstance(permit, GovernedAccess) else permit.source()
+
+
+async def exempt_source(runtime: Runtime, viewer: Session, resource: Resource) -> Source | None:
+    """Return the table, if the gate lets the viewer read all of it unchanged."""
+    try:
+        permit = await read_permit(runtime, viewer, resource.warehouse, resource.name)
+        source = source_of(permit)
+    except Refusal as refusal:
+        if refusal.status >= 500:
+            raise
+        return None
+    return None if permit.verdict.is_restricted else source
+
+
+class ViewersMappings(ReportMappings):
+    """Mapping tables for a viewer's report. One on which the viewer is not exempt is never read."""
+
+    def __init__(self, runtime: Runtime, viewer: Session) -> None:
+        super().__init__(runtime.upstream.tables)
+        self._runtime, self._viewer = runtime, viewer
+        self._withheld: set[Resource] = set()
+
+    def decider(self) -> Decider:
+        """Make a decider with a random `hash_key`: hashes of values that a viewer knows would unmask other tables."""
+        config = self._runtime.config
+        key = config.settings.hash_key and secrets.token_hex(32)
+        return Decider(config, self._runtime.policies, self, key)
+
+    @property
+    def looked_up(self) -> list[Resource]:
+        """The tables whose rows the report could depend on, for the audit record."""
+        return [each for each, table in self.loaded.items() if table and each not in self._withheld]
+
+    @property
+    def gaps(self) -> list[Gap]:
+        """A gap for each table that was withheld."""
+        reason = "the policies look it up, but you are not exempt on it, so it was not read for you"
+        return [Gap(reason, each) for each in sorted(self._withheld, key=by_name)]
+
+    def unsettled_by(self, node: tree.Node, warehouse: str | None) -> list[str]:
+        tables = {Resource(name, "table", warehouse) for name in tree.tables_read(node)}
+        withheld = [f"the rows of {each}" for each in sorted(tables & self._withheld, key=by_name)]
+        return withheld or (["keyed hashes"] if tables and uses_hash_key(node) else [])
+
+    async def _first_load(self, resource: Resource) -> MappingTable | None:
+        table = await super()._first_load(resource)
+        if table is None or await exempt_source(self._runtime, self._viewer, resource):
+            return table
+        self._withheld.add(resource)
+        empty = arrow_schema(table.schema).empty_table()
+        return replace(table, version="withheld", read=lambda columns: empty.select(list(columns)))

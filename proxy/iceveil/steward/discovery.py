@@ -10,14 +10,15 @@ from typing import Any, TypeVar
 import pyarrow as pa
 from pyiceberg.schema import Schema
 
-from iceveil.api import ColumnSample, Detector, Evidence, Name, Pattern, Refusal, Resource, Table, format_name
-from iceveil.config.plugins import installed
+from iceveil.api import ColumnSample, Detector, Evidence, Name, Pattern, Refusal, Resource, format_name
+from iceveil.config.load import installed
 from iceveil.runtime.build import Runtime
 from iceveil.source import SnapshotFiles, Source, SourceFile, check_readable, file_schema, read_file, resolve_snapshot
 from iceveil.steward.catalog_index import Progress, choose_tables, leaf_fields, over_tables
 from iceveil.steward.decisions import Decider, restrictions_by_field
 from iceveil.steward.findings import Gap
 
+_TABLES_AT_ONCE = 4
 T = TypeVar("T")
 
 _FILES = 3
@@ -25,14 +26,6 @@ _ROWS_PER_FILE = 2000
 _VALUES = 200
 _LONGEST_VALUE = 2000
 _SAMPLED_TYPES = ("string", "int", "long", "date", "timestamp", "decimal", "double")
-
-
-def describe_columns(name: Name, table: Table, values: dict[Name, list[str]]) -> dict[int, ColumnSample]:
-    """A sample for each primitive field, by field id."""
-    return {
-        each.id: ColumnSample(table=name, column=each.path, type=each.json["type"], values=values.get(each.path, ()))
-        for each in leaf_fields(table)
-    }
 
 
 def sample_values(source: Source) -> dict[Name, list[str]]:
@@ -91,9 +84,6 @@ def _leaves(path: Name, array: pa.Array) -> Iterator[tuple[Name, pa.Array]]:
         yield from _leaves((*path, name), child)
 
 
-_TABLES_AT_ONCE = 4
-
-
 @dataclass(frozen=True)
 class SensitiveColumn:
     """A column that looks sensitive. It holds none of the column's values."""
@@ -126,11 +116,6 @@ class Discovery:
         return len({*self.tables} - {gap.table for gap in self.gaps})
 
 
-def installed_detectors() -> list[Detector]:
-    """The detectors of every installed plugin."""
-    return [detector for _, entry in sorted(installed("detectors").items()) for detector in entry.load()]
-
-
 async def discover(
     runtime: Runtime,
     pattern: Pattern | None = None,
@@ -143,7 +128,7 @@ async def discover(
     tables = [each for each in resources if each.kind == "table"]
     if most and len(tables) > most:
         gaps.append(Gap(f"only the first {most:,} of {len(tables):,} tables by name were sampled"))
-    inspect = partial(_inspect, runtime, Decider.of(runtime), await asyncio.to_thread(installed_detectors), gaps)
+    inspect = partial(_inspect, runtime, Decider.of(runtime), await asyncio.to_thread(_installed_detectors), gaps)
     return Discovery(await over_tables(inspect, tables[:most], gaps, progress, _TABLES_AT_ONCE), tables[:most], gaps)
 
 
@@ -154,6 +139,10 @@ def suggested_tags(findings: Iterable[SensitiveColumn]) -> dict[str, list[dict[s
         warehouse = {"warehouse": each.warehouse} if each.warehouse else {}
         tags[each.kind].append({"table": each.table, "column": each.column, **warehouse})
     return dict(sorted(tags.items()))
+
+
+def _installed_detectors() -> list[Detector]:
+    return [detector for _, entry in sorted(installed("detectors").items()) for detector in entry.load()]
 
 
 async def _inspect(
@@ -167,7 +156,12 @@ async def _inspect(
         values = await asyncio.to_thread(sample_values, runtime.upstream.tables.source(loaded))
     except Refusal as refusal:
         gaps.append(Gap(refusal.message, resource))
-    samples = describe_columns(resource.name, loaded.table, values)
+    samples = {
+        each.id: ColumnSample(
+            table=resource.name, column=each.path, type=each.json["type"], values=values.get(each.path, ())
+        )
+        for each in leaf_fields(loaded.table)
+    }
     detected = await asyncio.to_thread(lambda: list(_detect(detectors, samples)))
     attached = (await decider.attached(resource, loaded.table)).restrictions if detected else ()
     covering = restrictions_by_field((each for each in attached if not each.shadow), loaded.table)

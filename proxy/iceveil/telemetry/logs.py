@@ -8,8 +8,6 @@ from contextvars import ContextVar
 from datetime import UTC, datetime
 from functools import lru_cache
 
-from aiohttp.http_exceptions import HttpProcessingError
-
 query_id: ContextVar[str | None] = ContextVar("query_id", default=None)
 
 
@@ -55,7 +53,9 @@ def configure_logs(level: str) -> None:
 
 
 def _quieten_malformed_requests(record: logging.LogRecord) -> bool:
-    """Any stranger can send one, so it is no error of ours."""
+    """Log a malformed request as information: any stranger can send one, so it is no error of ours."""
+    from aiohttp.http_exceptions import HttpProcessingError  # Slow to import, and every command imports this module.
+
     if record.exc_info and isinstance(record.exc_info[1], HttpProcessingError):
         logging.getLogger(__name__).info("Refused a malformed HTTP request: %s", type(record.exc_info[1]).__name__)
         return False

@@ -85,7 +85,7 @@ def test_a_consumer_is_asked_about_through_the_listing_that_holds_the_table(conf
     assert ([row["id"] for row in shared["rows"]], shared["notes"]) == ([1, 2, 4], [note])
     assert note in setup.cli("explain", "demo.regions", *acme, "--warehouse", "lake").stdout
     warmed = setup.cli("warm", "demo.regions", *acme)
-    assert "is ready" in warmed.stdout and note in warmed.stderr
+    assert "are ready" in warmed.stdout and note in warmed.stderr
     assert setup.json("explain", "demo.user_info", *acme)["verdict"] == "denied"
     assert setup.json("explain", "demo.user_info", "--user", "acme")["verdict"] == "restricted"
     assert "no listing in" in setup.json("explain", "demo.regions", *acme, "--warehouse", "other", status=2)["error"]

@@ -6,7 +6,7 @@ import yaml
 from click.testing import CliRunner
 
 from iceveil.cli.main import main
-from iceveil.runtime.file_status import has_end_marker
+from iceveil.runtime.reload import has_end_marker
 from tests.support.deployment import Deployment
 
 CATALOGS = {

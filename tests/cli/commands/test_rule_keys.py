@@ -5,8 +5,8 @@ import pytest
 from iceveil.api import ConfigError, Resource
 from iceveil.config.load import load_config
 from iceveil.runtime.build import open_runtime
-from iceveil.steward.access.table_report import column_tags
-from iceveil.steward.changes.trial import pasted_revision, replaceable_entry
+from iceveil.steward.access import column_tags
+from iceveil.steward.changes import pasted_revision, replaceable_entry
 from tests.support.dbt import manifest, model
 from tests.support.story import grant
 

@@ -12,7 +12,7 @@ def built(setup):
 def test_warm_builds_past_the_size_limit_with_progress_on_stderr(configure):
     setup = configure(story_policies(), {"store": {"max_copy_size": "1b"}})
     result = setup.cli("warm", "demo.user_info", *ANA)
-    assert result.stdout.startswith("The copy of demo.user_info is ready") and "1/1 files" in result.stderr
+    assert result.stdout.startswith("The governed files of demo.user_info are ready") and "1/1 files" in result.stderr
     stored = built(setup)
     assert any(b"****@****.***" in content for content in stored.values())
     assert setup.json("warm", "demo.user_info", "--user", "bob", "--role", RESTRICTED)["bytes"] > 0
@@ -40,7 +40,7 @@ def test_purge_erases_one_tables_copies_by_name_or_uuid(configure, seeded):
     setup.json("warm", "demo.user_info", *ANA)
     assert setup.json("purge", "demo.user_info")["bytes"] > 0
     assert built(setup) == kept
-    assert "holds no copy" in setup.cli("purge", "demo.user_info").stdout
+    assert "holds no governed file" in setup.cli("purge", "demo.user_info").stdout
 
     uuid = str(seeded.sql.load_table("demo.regions").metadata.table_uuid)
     seeded.calls.clear()

@@ -1,1 +1,1 @@
-"""One module for each command. It parses the arguments, calls the code that does the work, and prints."""
+"""The commands. Each parses its arguments, calls the code that does the work, and prints."""

@@ -7,16 +7,13 @@ from pathlib import Path
 import click
 
 from iceveil.api import Refusal, config_option
-from iceveil.cli.common.output import json_option, report
-from iceveil.cli.common.reports import progress_bar
+from iceveil.cli.output import json_option, progress_bar, report
 from iceveil.rest.request import checked_name
 from iceveil.runtime.build import Runtime, load_checked, open_runtime
 from iceveil.server.worker import tls_context
 from iceveil.steward.catalog_index import index_catalog
 from iceveil.steward.findings import CheckFinding
-from iceveil.steward.lint.catalog import lint_catalog
-from iceveil.steward.lint.offline import lint_offline
-from iceveil.steward.lint.readability import unreadable_tables
+from iceveil.steward.lint import lint_catalog, lint_offline, unreadable_tables
 
 _PATIENCE = 30
 
@@ -40,11 +37,11 @@ async def _check(path: Path, with_catalog: bool, every_table: bool, offline: boo
     config = await load_checked(path)
     tls_context(config)
     async with open_runtime(config, audited=False) as runtime:
-        policies = runtime.gate.callers.policies
+        policies = runtime.policies
         findings = await lint_offline(policies)
         if with_catalog:
             try:
-                findings += [finding async for finding in lint_catalog(runtime)]
+                findings += await lint_catalog(runtime)
                 findings += await _try_every_table(runtime) if every_table else []
             except Refusal as refusal:
                 findings.append(CheckFinding("error", "catalog", refusal.message, "run `iceveil doctor`"))
@@ -57,7 +54,7 @@ async def _look_at_catalog(runtime: Runtime) -> list[CheckFinding]:
     """Lint against the catalog if it answers, with only warnings: the exit status depends on the files alone."""
     try:
         async with asyncio.timeout(_PATIENCE):
-            found = [each async for each in lint_catalog(runtime)]
+            found = await lint_catalog(runtime)
     except (Refusal, TimeoutError) as error:
         cause = str(error) or f"It took more than {_PATIENCE} seconds"
         message = f"the names of tables and columns were not checked, and a misspelt one protects nothing. {cause}"
@@ -72,8 +69,5 @@ async def _try_every_table(runtime: Runtime) -> list[CheckFinding]:
         faults = await unreadable_tables(runtime, tables, checked_name, progress)
     if faults:
         return [*faults, CheckFinding("note", "tables", f"the proxy cannot serve {len(faults)} of {len(tables)}")]
-    return [
-        CheckFinding(
-            "ok", "tables", f"the proxy can read all {len(tables)}{' that it may list' if index.closed else ''}"
-        )
-    ]
+    which = " that it may list" if index.closed else ""
+    return [CheckFinding("ok", "tables", f"the proxy can read all {len(tables)}{which}")]

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
@@ -17,17 +17,18 @@ from botocore.credentials import Credentials
 from yarl import URL
 
 from iceveil import aws
-from iceveil.api import Credential, Principal, Refusal, Resource, config_option
+from iceveil.api import Credential, Principal, Refusal, Resource, Table, config_option
 from iceveil.catalog.auth import CallersToken
 from iceveil.catalog.client import Catalog
 from iceveil.catalog.tables import LoadedTable
-from iceveil.cli.common.output import counted, json_option, report
-from iceveil.cli.common.running_proxy import check_revision
+from iceveil.cli.deployment import check_revision
+from iceveil.cli.output import counted, json_option, report
 from iceveil.runtime.build import Runtime, load_checked, open_runtime
 from iceveil.source import Storage, file_schema, list_files, storage_for
 from iceveil.source.storage.locations import StoragePath, parse_address
-from iceveil.steward.catalog_index import index_catalog, rules_of, unmatched_rules
+from iceveil.steward.catalog_index import index_catalog, rules_of
 from iceveil.steward.findings import CheckFinding
+from iceveil.steward.lint import unmatched_rules
 from iceveil.tokens.sessions import Session
 from iceveil.tokens.storage_keys import issue_key
 
@@ -76,10 +77,9 @@ def doctor(config: Path, token: str | None, as_json: bool) -> None:
 
 async def _run_checks(path: Path, token: str | None) -> list[CheckFinding]:
     async with open_runtime(await load_checked(path), audited=False) as runtime:
-        findings = []
+        findings: list[CheckFinding] = []
         try:
-            async for finding in _check_upstream(runtime, token):
-                findings.append(finding)
+            await _check_upstream(runtime, token, findings)
         except Refusal as refusal:
             hint = "check upstream.uri, warehouse and auth; the checks that need the catalog were skipped"
             findings.append(CheckFinding("error", "catalog", refusal.message, hint))
@@ -88,33 +88,27 @@ async def _run_checks(path: Path, token: str | None) -> list[CheckFinding]:
         return list(dict.fromkeys(findings))
 
 
-async def _check_upstream(runtime: Runtime, token: str | None) -> AsyncIterator[CheckFinding]:
-    index = await index_catalog(runtime.upstream)
-    yield CheckFinding("ok", "catalog", f"it answers the proxy, and lists {counted(len(index.tables), 'table')}")
-    rules = rules_of(runtime.gate.callers.policies)
-    unmatched = [
+async def _check_upstream(runtime: Runtime, token: str | None, findings: list[CheckFinding]) -> None:
+    """Run the checks that need the catalog. What they add to `findings` stays, even if a later one is refused."""
+    index, rules = await index_catalog(runtime.upstream), rules_of(runtime.policies)
+    listed = CheckFinding("ok", "catalog", f"it answers the proxy, and lists {counted(len(index.tables), 'table')}")
+    findings += [listed, *index.unlisted]
+    findings += [
         CheckFinding(each.severity, "policies", f"{each.subject}: {each.message}", each.hint)
         for each in unmatched_rules(rules, index)
-    ]
-    for finding in (*index.unlisted, *unmatched):
-        yield finding
-    if not unmatched:
-        yield CheckFinding("ok", "policies", "every table that they name exists")
-
-    governed = (each for rule in rules if rule.restriction for each in index.matching(rule) if each.kind == "table")
-    samples, unloadable = await _load_samples(runtime, [*governed, *index.tables])
-    for finding in unloadable:
-        yield finding
+    ] or [CheckFinding("ok", "policies", "every table that they name exists")]
+    governed = (each for rule in rules if rule.restriction for each in index.named(rule.table, rule.warehouse))
+    tables = (each for each in (*governed, *index.resources) if each.kind == "table")
+    samples = await _load_samples(runtime, tables, findings)
     targets = [sample.resource for sample in samples]
-    yield await _check_anonymous(runtime, targets)
-    yield await _check_token(runtime, targets, token)
-    for finding in await asyncio.to_thread(_check_storage, runtime, samples):
-        yield finding
-    yield await asyncio.to_thread(_check_vended_keys, runtime, samples)
+    findings.append(await _check_anonymous(runtime, targets))
+    findings.append(await _check_token(runtime, targets, token))
+    findings += await asyncio.to_thread(_check_storage, runtime, samples)
+    findings.append(await asyncio.to_thread(_check_vended_keys, runtime, samples))
 
 
 class _Anonymous(CallersToken):
-    """As with a caller's token, a refusal is handed back rather than raised."""
+    """Sends no credentials. As with a caller's token, a refusal is handed back rather than raised."""
 
     async def headers(self, method: str, url: URL, body: bytes | None) -> dict[str, str]:
         return {}
@@ -127,21 +121,18 @@ async def _check_anonymous(runtime: Runtime, targets: Sequence[Resource]) -> Che
         return _refused(subject, "a request without credentials", status)
     message = "the catalog answers without credentials, so whoever can connect to it gets past every policy"
     if _is_on_loopback(runtime):
-        return CheckFinding(
-            "warning", subject, message, "see that it listens on loopback alone, and no caller runs here"
-        )
-    return CheckFinding(
-        "error", subject, message, f"make it require a login and set upstream.auth, or {_CLOSE_THE_NETWORK}"
-    )
+        hint = "see that it listens on loopback alone, and no caller runs here"
+        return CheckFinding("warning", subject, message, hint)
+    hint = f"make it require a login and set upstream.auth, or {_CLOSE_THE_NETWORK}"
+    return CheckFinding("error", subject, message, hint)
 
 
 async def _check_token(runtime: Runtime, targets: Sequence[Resource], token: str | None) -> CheckFinding:
     """Check that the catalog refuses a caller's token that the proxy accepts."""
     subject = "callers' tokens"
     if not token:
-        return CheckFinding(
-            "note", subject, "not checked", "give a restricted caller's token as $ICEVEIL_TOKEN or --token"
-        )
+        hint = "give a restricted caller's token as $ICEVEIL_TOKEN or --token"
+        return CheckFinding("note", subject, "not checked", hint)
     try:
         await runtime.gate.callers.authenticator.identify(Credential(secret=token))
     except Refusal as refusal:
@@ -164,13 +155,13 @@ def _check_read_auth(runtime: Runtime) -> Iterator[CheckFinding]:
         yield CheckFinding(
             "note",
             "read-only grants",
-            "an exempt caller without `write` reads a copy through the proxy, since the proxy's own keys can write",
+            "an exempt caller without `write` reads through the proxy, since the proxy's own keys can write",
             "to let them read storage directly, set upstream.read_auth to an identity that gets read-only keys",
         )
 
 
 async def _best_status(runtime: Runtime, signer: CallersToken, targets: Sequence[Resource]) -> int:
-    """The best for an outsider: a catalog with rules of its own may refuse one table and serve the next."""
+    """Find the best status that an outsider gets: a catalog with rules of its own may refuse only some tables."""
     statuses = [await _status(runtime, signer, target) for target in targets] or [await _status(runtime, signer, None)]
     return min(statuses, key=lambda status: (status != 200, status in _REFUSED))
 
@@ -188,9 +179,8 @@ async def _status(runtime: Runtime, signer: CallersToken, target: Resource | Non
 def _refused(subject: str, what: str, status: int) -> CheckFinding:
     if status in _REFUSED:
         return CheckFinding("ok", subject, f"the catalog refuses {what} with {status}")
-    return CheckFinding(
-        "warning", subject, f"the catalog answers {what} with {status}", "that proves nothing; see its log"
-    )
+    hint = "that proves nothing; see its log"
+    return CheckFinding("warning", subject, f"the catalog answers {what} with {status}", hint)
 
 
 def _is_on_loopback(runtime: Runtime) -> bool:
@@ -207,24 +197,25 @@ class SampleTable:
     address: StoragePath
 
     @property
-    def location(self) -> str:
-        return str(self.address).rstrip("/") + "/"
+    def table(self) -> Table:
+        return self.loaded.table
 
 
-async def _load_samples(runtime: Runtime, tables: Iterable[Resource]) -> tuple[list[SampleTable], list[CheckFinding]]:
+async def _load_samples(
+    runtime: Runtime, tables: Iterable[Resource], findings: list[CheckFinding]
+) -> list[SampleTable]:
     """Load the first few tables with their vended keys, and report each that the catalog will not load."""
-    samples, findings = [], []
+    samples = []
     for resource in islice(dict.fromkeys(tables), _SAMPLES):
         try:
             loaded = await runtime.upstream.tables.load(resource, for_reading=True)
         except Refusal as refusal:
-            findings.append(
-                CheckFinding("error", "catalog", refusal.message, "let upstream.auth read this table's data")
-            )
+            hint = "let upstream.auth read this table's data"
+            findings.append(CheckFinding("error", "catalog", refusal.message, hint))
             continue
         if loaded and (address := parse_address(loaded.table.location)):
             samples.append(SampleTable(resource, loaded, address))
-    return samples, findings
+    return samples
 
 
 async def _check_store(runtime: Runtime) -> CheckFinding:
@@ -233,9 +224,8 @@ async def _check_store(runtime: Runtime) -> CheckFinding:
     try:
         await runtime.governed.check()
     except Refusal as refusal:
-        return CheckFinding(
-            "error", "store", refusal.message, f"let the proxy read, write, list and delete in {location}"
-        )
+        hint = f"let the proxy read, write, list and delete in {location}"
+        return CheckFinding("error", "store", refusal.message, hint)
     return CheckFinding("ok", "store", f"{location} can be written")
 
 
@@ -243,7 +233,7 @@ def _check_storage(runtime: Runtime, samples: Sequence[SampleTable]) -> list[Che
     """Read a table's manifests and one data file, in each bucket of the samples."""
     buckets: dict[tuple[str, str], SampleTable] = {}
     for sample in samples:
-        if sample.loaded.table.snapshots:
+        if sample.table.snapshots:
             buckets.setdefault(sample.address[:2], sample)
     if not buckets:
         return [CheckFinding("note", "storage", "not checked: no table has data", "write to one, and run this again")]
@@ -268,7 +258,8 @@ def _check_vended_keys(runtime: Runtime, samples: Sequence[SampleTable]) -> Chec
     if not _opens(storage, probed):
         message = f"those for {probed.resource} do not open its own metadata, so their reach is unknown"
         return CheckFinding("warning", subject, message, "check the catalog's storage role")
-    others = list(_neighbours(probed, samples))
+    alike = (each for each in samples if each.address.scheme == probed.address.scheme)
+    others = [each for each in alike if each.table.metadata_location and each.table.uuid != probed.table.uuid]
     if not others:
         return CheckFinding("note", subject, "not checked: it takes two tables in the same storage")
     if opened := next((other for other in others if _opens(storage, other)), None):
@@ -282,7 +273,7 @@ def _check_vended_keys(runtime: Runtime, samples: Sequence[SampleTable]) -> Chec
 
 
 def _unconfigured(runtime: Runtime, sample: SampleTable, subject: str) -> CheckFinding | None:
-    """The doctor calls no address that only the catalog has named."""
+    """Note a sample as not checked if only the catalog names its storage's address, which the doctor never calls."""
     setting = _ENDPOINTS.get(sample.address.scheme)
     configured, used = runtime.config.settings.upstream.storage, runtime.upstream.tables.source(sample.loaded).storage
     is_aws = setting == "s3.endpoint" and aws.setting(configured, "region")
@@ -300,29 +291,23 @@ def _read(runtime: Runtime, sample: SampleTable) -> CheckFinding:
         if files:
             source.storage.size(files[0].path)
     except Refusal as refusal:
-        hint = f"check that upstream.storage, or the keys that the catalog vends, can read {sample.location}"
+        location = str(sample.address).rstrip("/")
+        hint = f"check that upstream.storage, or the keys that the catalog vends, can read {location}/"
         return CheckFinding("error", "storage", f"{sample.resource}: {refusal.message}", hint)
     return CheckFinding("ok", "storage", f"the proxy reads the files of {sample.resource}")
 
 
 def _with_vended_keys(runtime: Runtime, sample: SampleTable) -> Storage | None:
-    """None unless the catalog vends keys of the table's own kind, so that no identity of the proxy's stands in."""
-    table, result, setting = sample.loaded.table, sample.loaded.result, _VENDED.get(sample.address.scheme)
+    """Open storage with vended keys of the table's own kind, if any, so that no identity of the proxy's stands in."""
+    table, result, setting = sample.table, sample.loaded.result, _VENDED.get(sample.address.scheme)
     if setting is None or not any(key.startswith(setting) for key in storage_for(table, result, {}, ()).settings):
         return None
     configured = runtime.config.settings.upstream.storage
     return Storage(storage_for(table, result, configured, ()).settings, ())
 
 
-def _neighbours(probed: SampleTable, samples: Iterable[SampleTable]) -> Iterator[SampleTable]:
-    for other in samples:
-        is_alike = other.address.scheme == probed.address.scheme and other.loaded.table.metadata_location
-        if is_alike and other.loaded.table.uuid != probed.loaded.table.uuid:
-            yield other
-
-
 def _opens(storage: Storage, sample: SampleTable) -> bool:
-    path = sample.loaded.table.metadata_location or ""
+    path = sample.table.metadata_location or ""
     try:
         replace(storage, locations=(path.rpartition("/")[0],)).size(path)
     except Refusal:

@@ -8,10 +8,9 @@ import click
 from rich.filesize import decimal
 
 from iceveil.api import Name, Refusal, Resource, config_option, format_name
-from iceveil.cli.common.arguments import check_choice, table_name, warehouse_option
-from iceveil.cli.common.auditing import audited
-from iceveil.cli.common.output import json_option, print_json, print_line
-from iceveil.runtime.build import Runtime, load_checked, open_runtime
+from iceveil.cli.deployment import audited, open_deployment, table_name, warehouse_option
+from iceveil.cli.output import json_option, print_json, print_line
+from iceveil.runtime.build import Runtime
 
 
 @click.command()
@@ -21,7 +20,7 @@ from iceveil.runtime.build import Runtime, load_checked, open_runtime
 @config_option
 @json_option
 def purge(table: str | None, uuid: UUID | None, warehouse: str | None, config: Path, as_json: bool) -> None:
-    """Erase every governed file of TABLE. The table is not touched, and a later read builds anew."""
+    """Erase every governed file of TABLE. The table is not touched, and a later read prepares them anew."""
     target = uuid if table is None else table_name(table)
     if target is None or (table and uuid):
         raise click.UsageError("Give either TABLE or --uuid")
@@ -29,15 +28,13 @@ def purge(table: str | None, uuid: UUID | None, warehouse: str | None, config: P
     if as_json:
         print_json({"ok": True, "uuid": table_uuid, "bytes": freed})
     elif freed:
-        print_line(f"Erased the copies of {table or table_uuid}: {decimal(freed)}.")
+        print_line(f"Erased the governed files of {table or table_uuid}: {decimal(freed)}.")
     else:
-        print_line(f"The store holds no copy of {table or table_uuid}.")
+        print_line(f"The store holds no governed file of {table or table_uuid}.")
 
 
 async def _purge(path: Path, target: Name | UUID, warehouse: str | None) -> tuple[str, int]:
-    config = await load_checked(path)
-    check_choice("warehouse", warehouse, config.settings.upstream.warehouse)
-    async with open_runtime(config, audited=False) as runtime, audited(runtime, "Purge") as audit:
+    async with open_deployment(path, warehouse) as (runtime, _), audited(runtime, "Purge") as audit:
         entry = audit.entry
         entry.warehouse = warehouse or runtime.upstream.warehouses.names[0]
         name = str(target) if isinstance(target, UUID) else format_name(target)

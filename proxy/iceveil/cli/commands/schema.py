@@ -7,8 +7,8 @@ import click
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from iceveil.cli.common.output import print_json
-from iceveil.config.plugins import PROTOCOLS, installed
+from iceveil.cli.output import print_json
+from iceveil.config.load import PROTOCOLS, installed
 from iceveil.config.settings import Settings
 
 JsonSchema = dict[str, Any]
@@ -39,7 +39,7 @@ def _strict_schema(file: str) -> JsonSchema:
     if file == "config":
         return _config_schema()
     if file == "tests":
-        from iceveil.cli.policy_tests import PolicyTests  # It brings Polars along.
+        from iceveil.cli.commands.test import PolicyTests  # It brings Polars along.
 
         return PolicyTests.model_json_schema()
     model: type[BaseModel] = installed("policy")[_PLUGIN_FILES[file]].load().document_model

@@ -16,7 +16,7 @@ from iceveil.server.supervisor import run
 def serve(config: Path) -> None:
     """Run the proxy until SIGTERM. SIGHUP reloads the policies."""
     try:
-        loaded = load_config(config)
+        loaded = load_config(config, groups=())  # The workers check the plugins' entries.
     except BrokenConfig:
         # It reports the mistakes in the other files too, but imports all that the supervisor should not hold.
         from iceveil.runtime.build import load_checked

@@ -1,1 +1,1 @@
-"""The embedded catalog, the servers and the scenario of `iceveil demo`."""
+"""`iceveil demo`, with its embedded catalog, its servers and its made-up company."""

@@ -16,7 +16,6 @@ from pyiceberg.exceptions import ForbiddenError, NoSuchTableError
 from iceveil.api import AuditQuery, AuditRecord, Json
 from iceveil.config.load import load_config
 from iceveil.runtime.build import open_upstream
-from iceveil.runtime.plugins import close_plugins
 from iceveil.steward.audit import search_trail
 from iceveil.telemetry.logs import timestamp
 
@@ -109,11 +108,9 @@ async def record_history(path: Path) -> None:
         for record in search_trail(config, AuditQuery(since=now - timedelta(hours=1)), None, 1000).records[::-1]
         for each in record["direct_objects_accessed"]
     }
-    async with open_upstream(config.settings, path) as upstream:
-        [sink] = await upstream.start(config.specs("audit"))
+    async with open_upstream(config.settings, path) as upstream, upstream.running(config.specs("audit")) as [sink]:
         for record in _history(loads, now):
             await sink.plugin.write(record)
-        await close_plugins([sink])
 
 
 def _history(loads: Mapping[tuple[str, str], Json], now: datetime) -> Iterator[AuditRecord]:

@@ -5,9 +5,8 @@ import pytest
 from iceveil.api import Principal
 from iceveil.cli.demo.story import seed
 from iceveil.runtime.build import load_checked, open_runtime
-from iceveil.steward.caller.explanation import (
+from iceveil.steward.explanation import (
     SimulatedRequest,
-    Simulation,
     explain_access,
     explanation_json,
     with_inferred_listing,
@@ -34,8 +33,8 @@ async def config(tmp_path, catalog):
 async def test_one_runtime_explains_several_callers(config, catalog):
     seed(catalog.sql)
     async with open_runtime(config, audited=False) as runtime:
-        simulations = [Simulation(regions_as("ana", role), runtime) for role in (FULL, RESTRICTED, "OTHER")]
-        verdicts = [explanation_json(await explain_access(each))["verdict"] for each in simulations]
+        asked = [regions_as("ana", role) for role in (FULL, RESTRICTED, "OTHER")]
+        verdicts = [explanation_json(await explain_access(runtime, each))["verdict"] for each in asked]
     assert verdicts == ["exempt", "restricted", "denied"]
 
 

@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 
 import click
@@ -54,3 +55,15 @@ def report(findings: Sequence[CheckFinding], summary: str, *, as_json: bool, **f
         print_line(f"{counted(errors, 'error') if errors else 'OK'}. {summary}")
     if errors:
         sys.exit(CHECK_FAILED)
+
+
+@contextmanager
+def progress_bar(label: str, unit: str = "tables", *, always: bool = False) -> Iterator[Callable[[int, int], None]]:
+    """Show progress on standard error, if that is a terminal or `always` is set."""
+    from rich.console import Console  # Slow to import, and every command imports this module.
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+    console, columns = Console(stderr=True), (label, BarColumn(), MofNCompleteColumn(), unit, TimeElapsedColumn())
+    with Progress(*columns, console=console, redirect_stdout=False, disable=not (always or console.is_terminal)) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)

@@ -1,7 +1,8 @@
-"""Computes the rows that a caller would read, as a build does, and converts cells to JSON and from text."""
+"""Computes the rows that a caller would read, as the proxy prepares them, and converts cells to JSON and from text."""
 
 import math
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 from uuid import UUID
 
@@ -20,6 +21,7 @@ from iceveil.source import Source, deleted_rows, file_schema, list_files, read_f
 from iceveil.source.schemas import arrow_type
 
 Row = dict[str, Any]
+_BOOLEAN = TypeAdapter(bool)
 
 
 def compiled_for(table: Table, redaction: Redaction) -> CompiledPolicy:
@@ -28,11 +30,16 @@ def compiled_for(table: Table, redaction: Redaction) -> CompiledPolicy:
     return compile_policy(redaction, Schema(*fields))
 
 
-def source_rows(source: Source, compiled: CompiledPolicy) -> Iterator[Row]:
-    """Read the current snapshot's governed rows lazily, a batch at a time."""
+def first_rows(source: Source, redaction: Redaction, count: int) -> tuple[list[str], list[Row]]:
+    """Read the current snapshot's first governed rows, with the names of their columns. It blocks."""
+    compiled, storage = compiled_for(source.table, redaction), source.storage
     schema = compiled.program.read_schema
-    for file in list_files(source, None, schema, compiled.program.may_keep):
-        yield from governed_rows(compiled, read_file(source.storage, file, schema), deleted_rows(source.storage, file))
+    rows = (
+        row
+        for file in list_files(source, None, schema, compiled.program.may_keep)
+        for row in governed_rows(compiled, read_file(storage, file, schema), deleted_rows(storage, file))
+    )
+    return [field.name for field in compiled.program.output_schema.fields], list(islice(rows, count))
 
 
 def governed_rows(compiled: CompiledPolicy, batches: Iterable[pa.Table], deleted: FrozenBitMap) -> Iterator[Row]:
@@ -52,9 +59,6 @@ def _govern(compiled: CompiledPolicy, table: pa.Table, deleted: FrozenBitMap, st
     except (Exception, pl.exceptions.PanicException) as error:
         # Its text may quote a cell.
         raise Refusal(f"The policies could not be applied to these rows: {type(error).__name__}") from None
-
-
-_BOOLEAN = TypeAdapter(bool)
 
 
 def json_cell(cell: pa.Scalar, kind: IcebergType) -> Any:

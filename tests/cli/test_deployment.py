@@ -1,8 +1,11 @@
 import json
+import signal
 
 import pytest
+import yaml
 
 from tests.support.audit_trail import CHAIN_KEY
+from tests.support.deployment import eventually
 from tests.support.story import RESTRICTED, story_policies
 
 ANA = ("demo.user_info", "--user", "ana", "--role", RESTRICTED)
@@ -57,3 +60,26 @@ def test_only_explain_goes_on_without_its_record(configure, command):
     result = setup.cli(*command)
     assert "cannot hold the audit trail" in result.stderr
     assert (result.exit_code, bool(result.stdout)) == ((0, True) if command[0] == "explain" else (2, False))
+
+
+def test_explain_preview_and_doctor_say_when_the_proxy_has_another_revision(configure):
+    def remarks():
+        asked = [
+            setup.json(name, "demo.regions", "--user", "ana", "--role", RESTRICTED) for name in ("explain", "preview")
+        ]
+        (found,) = (
+            each for each in setup.json("doctor", status=status)["findings"] if each["subject"] == "policy revision"
+        )
+        return [any("enforces policy revision" in note for note in each["notes"]) for each in asked], found["severity"]
+
+    setup, status = configure(story_policies()), 1
+    assert remarks() == ([False, False], "note")
+    with setup:
+        status = 0
+        assert remarks() == ([False, False], "ok")
+        (setup.directory / "policies.yaml").write_text(yaml.safe_dump(story_policies() | {"row_filters": {}}))
+        eventually(lambda: setup.metric("iceveil_policy_stale"))
+        assert remarks() == ([True, True], "warning")
+        setup.process.send_signal(signal.SIGHUP)
+        eventually(lambda: not setup.metric("iceveil_policy_stale"))
+        assert remarks() == ([False, False], "ok")

@@ -1,0 +1,150 @@
+"""Opens the configured deployment for a command, audits the command, and asks the running proxy for its revision."""
+
+import os
+import pwd
+import sys
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import aiohttp
+import click
+from prometheus_client.parser import text_string_to_metric_families
+
+from iceveil.api import COMMAND_SOURCE, Name, Principal, Refusal, did_you_mean, parse_name
+from iceveil.config.settings import Address
+from iceveil.runtime.build import Runtime, load_checked, open_runtime
+from iceveil.server.middleware import audited_reason
+from iceveil.steward.explanation import CATALOGS_RULES, Explanation
+from iceveil.steward.findings import CheckFinding
+from iceveil.telemetry.audit import AuditEntry, AuditTrail, audited_object
+
+_SUBJECT = "policy revision"
+_METRIC = "iceveil_policy_revision_info"
+_TIMEOUT = aiohttp.ClientTimeout(total=5, connect=1)
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_REMEDY = "its log says why; if an edit is held and the file is whole, end it with the line `...`, or send SIGHUP"
+_STDOUT, _STDERR = 1, 2
+
+warehouse_option = click.option("--warehouse", metavar="NAME", help="Default: the first of upstream.warehouse.")
+
+
+def table_name(text: str) -> Name:
+    """Parse a table's full name, or raise a usage error."""
+    try:
+        name = parse_name(text)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+    if len(name) < 2:
+        raise click.UsageError(f"{text!r} is not the full name of a table, such as sales.orders")
+    return name
+
+
+@asynccontextmanager
+async def open_deployment(
+    path: Path, warehouse: str | None, listing: str | None = None
+) -> AsyncIterator[tuple[Runtime, list[str]]]:
+    """Start the runtime of the configuration at `path`, and note why a real caller might get another answer."""
+    config = await load_checked(path)
+    settings = config.settings
+    _check_choice("warehouse", warehouse, settings.upstream.warehouse)
+    _check_choice("listing", listing, settings.listings)
+    # A described caller has no token to forward.
+    upstream = settings.upstream.model_copy(update={"forward_caller_token": False})
+    config = replace(config, settings=settings.model_copy(update={"upstream": upstream}))
+    async with open_runtime(config, audited=False) as runtime:
+        yield runtime, [CATALOGS_RULES] if settings.upstream.forward_caller_token else []
+
+
+def _check_choice(kind: str, name: str | None, choices: Collection[str]) -> None:
+    """Raise a usage error for a warehouse or listing that the configuration lacks."""
+    if name is not None and name not in choices:
+        hint = did_you_mean(name, choices) or f"there are: {', '.join(choices) or 'none'}"
+        raise click.UsageError(f"The configuration has no {kind} called {name!r} ({hint})")
+
+
+@dataclass(frozen=True)
+class CommandAudit:
+    """The audit record of a command that is running."""
+
+    entry: AuditEntry
+    _trail: AuditTrail
+
+    def describe(self, explanation: Explanation) -> None:
+        """Record the simulated decision, with the operator as the actor."""
+        entry, verdict, access = self.entry, explanation.verdict, explanation.access
+        entry.principal = replace(explanation.principal, actor=_operator(), source=COMMAND_SOURCE)
+        entry.outcome, entry.shadow_outcome = access.outcome, explanation.shadow_outcome
+        entry.warehouse, entry.reason = verdict.resource.warehouse, access.read_refusal
+        entry.accessed = [audited_object(verdict.resource, explanation.table)]
+        entry.policies = list(verdict.references())
+
+    async def announce(self) -> None:
+        """Put a change on record before it is made."""
+        await self._trail.record_intent(self.entry)
+
+
+@asynccontextmanager
+async def audited(runtime: Runtime, operation: str) -> AsyncIterator[CommandAudit]:
+    """Audit the block, however it ends. Print results after it, since it raises if a sink refuses the record."""
+    async with AsyncExitStack() as stack:
+        stack.enter_context(_stdout_to_stderr())
+        sinks = await stack.enter_async_context(runtime.upstream.running(runtime.config.specs("audit")))
+        operator, trail = Principal(user=_operator(), source=COMMAND_SOURCE), AuditTrail(sinks)
+        entry = AuditEntry(operation, policy_revision=runtime.policies.revision, principal=operator)
+        status = None
+        try:
+            yield CommandAudit(entry, trail)
+            status = entry.status or 200
+        except Refusal as refusal:
+            status, entry.reason = refusal.status, entry.reason or audited_reason(refusal)
+            raise
+        finally:
+            await trail.record_result(entry, status)
+
+
+def _operator() -> str:
+    try:
+        return f"os:{pwd.getpwuid(os.getuid()).pw_name}"
+    except KeyError:  # A container's user often has no name.
+        return f"os:{os.getuid()}"
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """A sink may write to standard output, which is for the command's result."""
+    sys.stdout.flush()
+    saved = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
+    try:
+        yield
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, _STDOUT)
+        os.close(saved)
+
+
+async def check_revision(runtime: Runtime) -> CheckFinding:
+    """Warn if a worker at `admin_listen` enforces another policy revision than the files hold."""
+    host, port = runtime.config.settings.admin_listen
+    address, own = Address(_LOOPBACK.get(host, host), port), runtime.policies.revision
+    running = await _revisions_at(address)
+    if not running:
+        return CheckFinding("note", _SUBJECT, f"not checked: no proxy answers at {address}, its admin_listen")
+    if running == [own]:
+        return CheckFinding("ok", _SUBJECT, f"the running proxy enforces the files' revision, {own}")
+    message = f"the proxy at {address} enforces policy revision {' and '.join(running)}, but the files are {own}"
+    return CheckFinding("warning", _SUBJECT, message, _REMEDY)
+
+
+async def _revisions_at(address: Address) -> list[str]:
+    try:
+        async with (
+            aiohttp.ClientSession(timeout=_TIMEOUT) as http,
+            http.get(f"http://{address}/metrics", allow_redirects=False) as reply,
+        ):
+            samples = [each for family in text_string_to_metric_families(await reply.text()) for each in family.samples]
+    except (aiohttp.ClientError, TimeoutError, ValueError):
+        return []
+    return sorted(each.labels["revision"] for each in samples if each.name == _METRIC and each.value)

@@ -1,1 +1,0 @@
-"""Answers what one described caller would get from a table."""

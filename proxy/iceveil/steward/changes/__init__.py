@@ -1,1 +1,0 @@
-"""Answers what a change to the policies would do."""

@@ -1,1 +1,0 @@
-"""Finds the mistakes in policies and listings that loading them does not."""
