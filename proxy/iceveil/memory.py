@@ -73,9 +73,13 @@ class SizedCache(Generic[V]):
 
     def get(self, key: Hashable) -> V | None:
         """The value, if it is still held."""
-        with _lock:
-            item = _shelves[self._is_bulk].get((self._owner, key))
-        return item[0] if item and item[2] > time.monotonic() else None
+        value: V
+        try:
+            with _lock:
+                value, _, until = _shelves[self._is_bulk][self._owner, key]
+        except KeyError:
+            return None
+        return value if until > time.monotonic() else None
 
     def put(self, key: Hashable, value: V, size: int | None = None) -> V:
         """Keep the value, unless it alone is larger than the budget, and return it."""

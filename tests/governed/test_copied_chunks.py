@@ -27,7 +27,8 @@ def searchable(path):
         for index, data in enumerate(chunks.values()):
             codec, position = metadata.row_group(group).column(index).compression, 0
             while position < len(data):
-                header, start = thrift.decode(header_fields, data, position)
+                header, length = thrift.decode(header_fields, data[position:])
+                start = position + length
                 position = start + header["size"]
                 found += pa.decompress(data[start:position], header["raw_size"], codec, asbytes=True)
     return found

@@ -21,10 +21,14 @@ def test_a_record_comes_back_without_the_fields_that_the_reader_does_not_name(nu
     assert decode(ThriftStruct(far=(400, I32)), data) == ({"far": -1}, len(data))
 
 
+def test_a_field_of_the_wrong_type_is_passed_over_as_in_any_thrift_reader():
+    assert decode(OUTER, b"\x18\x01a\x00") == ({}, 4)
+
+
 @pytest.mark.parametrize(
     "data",
-    [b"\x16", b"\x16" + b"\xff" * 12, b"\x18\x01a\x00", b"\x29\xfc\xff\xff\xff\x7f\x00", b"\x1f\x00"],
-    ids=["cut short", "endless number", "wrong type", "endless list", "unknown type"],
+    [b"\x16", b"\x16" + b"\xff" * 12, b"\x3c" * 100_000, b"\x29\xfc\xff\xff\xff\x7f\x00", b"\x1f\x00"],
+    ids=["cut short", "endless number", "endless nesting", "endless list", "unknown type"],
 )
 def test_bad_data_is_an_error(data):
     with pytest.raises((ValueError, IndexError)):

@@ -96,7 +96,7 @@ def checked_pages(metadata: Record, read: Callable[[int, int], memoryview]) -> l
 def check_bloom_filter(data: memoryview) -> None:
     """Raise UnusualFile unless these bytes are one bloom filter: a header, and as many bytes as it says."""
     header, length = decode(parquet.BLOOM_HEADER, data)
-    if len(header) != len(parquet.BLOOM_HEADER.by_id) or length + header["size"] != len(data):
+    if len(header) != len(parquet.BLOOM_HEADER.names) or length + header["size"] != len(data):
         raise UnusualFile
 
 

@@ -1,13 +1,25 @@
-"""Thrift's compact protocol, in which Parquet writes its footer and its page headers.
+"""Reads and writes Thrift structs as dicts, in the compact protocol of Parquet's footers and page headers.
 
 PyArrow can read a footer but cannot write one for chunks that it did not encode itself.
 """
 
+from types import SimpleNamespace
 from typing import Any
+
+from thrift.protocol.fastbinary import decode_compact, encode_compact
+from thrift.Thrift import TException, TType
+from thrift.transport.TTransport import TMemoryBuffer
 
 Record = dict[str, Any]
 
-BOOL, _FALSE, I8, I16, I32, I64, _DOUBLE, BINARY, _LIST, _SET, _MAP, _STRUCT = range(1, 13)
+BOOL, I8, I32, I64, BINARY = TType.BOOL, TType.BYTE, TType.I32, TType.I64, TType.STRING
+
+
+class _Decoded(Record):
+    """Thrift passes the fields as keywords to a class whose attributes cannot be set."""
+
+    __slots__ = ()
+    __setattr__: Any = None
 
 
 class ThriftStruct:
@@ -17,146 +29,41 @@ class ThriftStruct:
     """
 
     def __init__(self, **fields: tuple[int, Any]) -> None:
-        self.by_id = {number: (name, kind, _wire_type(kind)) for name, (number, kind) in fields.items()}
+        typed = {number: (name, *_described(kind)) for name, (number, kind) in fields.items()}
+        by_id = {number: (number, wire, name, more, None) for number, (name, wire, more) in typed.items()}
+        self.names = fields.keys()
+        self.spec = [_Decoded, tuple(map(by_id.get, range(max(by_id, default=0) + 1)))]
+        self._class = type("Struct", (SimpleNamespace,), dict.fromkeys(fields))
+        inner = {name: kind[0] if isinstance(kind, list) else kind for name, (_, kind) in fields.items()}
+        self._nested = [(name, kind.as_object) for name, kind in inner.items() if isinstance(kind, ThriftStruct)]
+
+    def as_object(self, record: Record) -> object:
+        """The record with attributes for keys, which is how Thrift's encoder takes it."""
+        made = self._class(**record)
+        for name, convert in self._nested:
+            if (value := record.get(name)) is not None:
+                setattr(made, name, convert(value) if isinstance(value, dict) else list(map(convert, value)))
+        return made
 
 
-def _wire_type(kind: Any) -> int:
-    return _STRUCT if isinstance(kind, ThriftStruct) else _LIST if isinstance(kind, list) else int(kind)
+def _described(kind: Any) -> tuple[int, Any]:
+    if isinstance(kind, list):
+        return TType.LIST, (*_described(kind[0]), False)
+    return (TType.STRUCT, kind.spec) if isinstance(kind, ThriftStruct) else (kind, "BINARY")
 
 
-_UNKNOWN = ThriftStruct()
-_UNNAMED = "", None, None
-
-
-def decode(struct: ThriftStruct, data: bytes | memoryview, position: int = 0) -> tuple[Record, int]:
-    """Read one struct and return it with the position after it. Raises ValueError or IndexError on bad data."""
-    record: Record = {}
-    number, fields = 0, struct.by_id
-    value: Any
-    while header := data[position]:
-        position += 1
-        if header > 15:
-            number += header >> 4
-        else:
-            number, position = _read_value(I16, None, data, position)
-        wire, (name, kind, expected) = header & 15, fields.get(number, _UNNAMED)
-        # Most of a footer is small numbers, and a call for each would double the time.
-        if I16 <= wire <= I64:
-            value, position = (value, position + 1) if (value := data[position]) < 128 else _read_varint(data, position)
-            value = (value >> 1) ^ -(value & 1)
-        elif wire == BINARY and (size := data[position]) < 128:
-            value, position = bytes(data[position + 1 : position + 1 + size]), position + 1 + size
-        elif wire == _STRUCT:
-            value, position = decode(kind if kind and expected == _STRUCT else _UNKNOWN, data, position)
-        elif wire <= _FALSE:
-            value, wire = wire == BOOL, BOOL
-        else:
-            value, position = _read_value(wire, kind, data, position)
-        if wire == expected:
-            record[name] = value
-        elif name:
-            raise ValueError("a field has the wrong type")
-    return record, position + 1
-
-
-def _read_varint(data: bytes | memoryview, position: int) -> tuple[int, int]:
-    value = shift = 0
-    while (byte := data[position]) & 128:
-        value |= (byte & 127) << shift
-        shift += 7
-        position += 1
-        if shift > 63:
-            raise ValueError("a number is too long")
-    return value | byte << shift, position + 1
-
-
-def _read_value(wire: int, kind: Any, data: bytes | memoryview, position: int) -> tuple[Any, int]:
-    if I16 <= wire <= I64:
-        value, position = _read_varint(data, position)
-        return (value >> 1) ^ -(value & 1), position
-    if wire == _STRUCT:
-        return decode(kind if isinstance(kind, ThriftStruct) else _UNKNOWN, data, position)
-    if wire == BINARY:
-        size, position = _read_varint(data, position)
-        return bytes(data[position : position + size]), position + size
-    if wire in (_LIST, _SET):
-        return _read_list(kind[0] if isinstance(kind, list) else None, data, position)
-    if BOOL <= wire <= I8:
-        return data[position], position + 1
-    if wire == _DOUBLE:
-        return None, position + 8
-    raise ValueError("Parquet has no field of this type")
-
-
-def _read_list(kind: Any, data: bytes | memoryview, position: int) -> tuple[list[Any], int]:
-    size, wire = data[position] >> 4, data[position] & 15
-    position += 1
-    if size == 15:
-        size, position = _read_varint(data, position)
-    if size > len(data) - position:
-        raise ValueError("a list is longer than the data")
-    if wire == I32 and (small := bytes(data[position : position + size])).isascii():
-        return [(value >> 1) ^ -(value & 1) for value in small], position + size
-    items = []
-    for _ in range(size):
-        item, position = _read_value(wire, kind, data, position)
-        items.append(item)
-    return items, position
+def decode(struct: ThriftStruct, data: bytes | memoryview) -> tuple[Record, int]:
+    """Read one struct and return it with its length. Raises IndexError if it is cut short, and else ValueError."""
+    source = TMemoryBuffer(data)
+    protocol = SimpleNamespace(trans=source, string_length_limit=None, container_length_limit=None)
+    try:
+        return decode_compact(None, protocol, struct.spec), source.cstringio_buf.tell()
+    except EOFError:
+        raise IndexError("a struct is cut short") from None
+    except (TException, TypeError, OverflowError):
+        raise ValueError("a struct is malformed") from None
 
 
 def encode(struct: ThriftStruct, record: Record) -> bytes:
     """Write the fields of `record` that `struct` names and that are not None."""
-    out = bytearray()
-    _write_struct(out, struct, record)
-    return bytes(out)
-
-
-def _write_varint(out: bytearray, value: int) -> None:
-    while value > 127:
-        out.append(value & 127 | 128)
-        value >>= 7
-    out.append(value)
-
-
-def _write_struct(out: bytearray, struct: ThriftStruct, record: Record) -> None:
-    previous = 0
-    for number, (name, kind, wire) in struct.by_id.items():
-        if (value := record.get(name)) is None:
-            continue
-        tag = _FALSE if wire == BOOL and not value else wire
-        if 0 < number - previous < 16:
-            out.append((number - previous) << 4 | tag)
-        else:
-            out.append(tag)
-            _write_value(out, I16, I16, number)
-        previous = number
-        if I16 <= wire <= I64:
-            value = (value << 1) ^ (value >> 63)
-            while value > 127:
-                out.append(value & 127 | 128)
-                value >>= 7
-            out.append(value)
-        elif wire == _STRUCT:
-            _write_struct(out, kind, value)
-        elif wire != BOOL:
-            _write_value(out, wire, kind, value)
-    out.append(0)
-
-
-def _write_value(out: bytearray, wire: int, kind: Any, value: Any) -> None:
-    if I16 <= wire <= I64:
-        _write_varint(out, (value << 1) ^ (value >> 63))
-    elif wire == _STRUCT:
-        _write_struct(out, kind, value)
-    elif wire == BINARY:
-        _write_varint(out, len(value))
-        out += value
-    elif wire == _LIST:
-        item_wire = _wire_type(kind[0])
-        out.append(min(len(value), 15) << 4 | item_wire)
-        if len(value) >= 15:
-            _write_varint(out, len(value))
-        for item in value:
-            _write_value(out, item_wire, kind[0], item)
-    else:
-        out.append(value)
+    return bytes(encode_compact(struct.as_object(record), struct.spec))
