@@ -100,7 +100,7 @@ class Rulebook:
         """Decide for a caller, now."""
         # Between two expiries, every moment gets the same answer as the first.
         since = self._expiries[bisect_right(self._expiries, self._clock()) - 1]
-        values = values_for(caller, self._placeholders)
+        values = values_for(caller, self._placeholders) if self._placeholders else ()
         return self._cached_decision(resource, caller.user, caller.roles, caller.shed_roles, values, since)
 
     def _index_grants(self) -> None:

@@ -1,19 +1,20 @@
 """The life cycle of a plugin, and the services that the core gives it."""
 
 from collections.abc import Mapping, Sequence
-from typing import Protocol
-
-from aiohttp import ClientSession
-from prometheus_client import Counter, Gauge
+from typing import TYPE_CHECKING, Protocol
 
 from iceveil.api.policy import Dialect, Json, Resource, Table
+
+if TYPE_CHECKING:  # Slow to import, and every command imports this module.
+    from aiohttp import ClientSession
+    from prometheus_client import Counter, Gauge
 
 
 class Context(Protocol):
     """The core's services, given to a plugin's `start`. A failed catalog call raises `Refusal`."""
 
     @property
-    def http(self) -> ClientSession:
+    def http(self) -> "ClientSession":
         """The shared, pooled HTTP session. It trusts `upstream.ca_file` too, and keeps no cookies."""
 
     @property
@@ -33,10 +34,10 @@ class Context(Protocol):
     def unseal(self, sealed: str) -> bytes | None:
         """Decrypt and verify what `seal` returned."""
 
-    def counter(self, name: str, description: str, labels: Sequence[str] = ()) -> Counter:
+    def counter(self, name: str, description: str, labels: Sequence[str] = ()) -> "Counter":
         """Return the counter `iceveil_<name>`, made on first use. No label may hold what a caller can make up."""
 
-    def gauge(self, name: str, description: str, labels: Sequence[str] = ()) -> Gauge:
+    def gauge(self, name: str, description: str, labels: Sequence[str] = ()) -> "Gauge":
         """Return a gauge, named as a counter is. With several workers, a scrape shows the highest live value."""
 
     async def load_table(self, resource: Resource) -> Table | None:

@@ -124,7 +124,10 @@ class Table:
     @property
     def schema(self) -> Json:
         current = self.metadata.get("current-schema-id")
-        return next((schema for schema in self.schemas if schema.get("schema-id") == current), self.schemas[-1])
+        for schema in self.schemas:
+            if schema.get("schema-id") == current:
+                return schema
+        return self.schemas[-1]
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

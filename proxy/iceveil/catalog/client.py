@@ -50,9 +50,13 @@ def open_session(upstream: Upstream) -> aiohttp.ClientSession:
 async def _through_forward_proxy(
     request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
 ) -> aiohttp.ClientResponse:
-    if proxy := forward_proxy(f"{request.url.scheme}://{request.url.host_port_subcomponent}"):
+    if proxy := _proxy_for(request.url):
         request.update_proxy(URL(proxy), None, None)
     return await send(request)
+
+
+def _proxy_for(url: URL) -> str | None:
+    return forward_proxy(f"{url.scheme}://{url.host_port_subcomponent}")
 
 
 class Catalog:
@@ -63,6 +67,7 @@ class Catalog:
         self._http = http
         self._logged: TTLCache[tuple[str, int, str], bool] = TTLCache(1024, 60)
         self._base = str(URL(upstream.uri)).rstrip("/")
+        self._proxy = _proxy_for(URL(upstream.uri))
         self.own = make_identity(upstream.auth, upstream.uri, http, upstream.headers)
         self.reader = (
             make_identity(upstream.read_auth, upstream.uri, http, upstream.headers) if upstream.read_auth else None
@@ -125,7 +130,9 @@ class Catalog:
     ) -> Reply:
         started = time.perf_counter()
         try:
-            async with self._http.request(method, url, headers=headers, data=body, allow_redirects=False) as answer:
+            async with self._http.request(
+                method, url, headers=headers, data=body, allow_redirects=False, proxy=self._proxy, middlewares=()
+            ) as answer:
                 content = await answer.read()
         except (aiohttp.ClientError, TimeoutError) as error:
             _FAILURES.inc()

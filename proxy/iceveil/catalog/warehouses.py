@@ -46,7 +46,11 @@ class Warehouse:
 
     def path_of(self, resource: Resource) -> str:
         """A resource's encoded path at the catalog."""
-        return self.path(self.path_below_prefix(resource))
+        return self._root + _spell(resource.name, resource.kind, self.separator)
+
+    @cached_property
+    def _root(self) -> str:
+        return self.path() + "/"
 
     def path_below_prefix(self, resource: Resource) -> str:
         """A resource's encoded path, from `namespaces` on."""

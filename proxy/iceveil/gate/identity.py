@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from urllib.parse import quote
 
-from cachetools import LRUCache
+from cachetools import FIFOCache
 
 from iceveil.api import (
     EXTERNAL_ROLE,
@@ -54,7 +54,7 @@ class Authenticator:
         self._checkers = {r.name: r.plugin for r in plugins if isinstance(r.plugin, CredentialChecker)}
         self._prefixes = {spec.name: spec.user_prefix for spec in config.specs("identity")}
         # By the id of a plugin's answer, which is kept alive here. A plugin that caches then costs one lookup.
-        self._sessions: LRUCache[tuple[str, int], tuple[Principal, Session]] = LRUCache(
+        self._sessions: FIFOCache[int, tuple[Principal, Session]] = FIFOCache(
             _CACHE_BYTES, lambda known: min(size_of(known[0]), _CACHE_BYTES)
         )
 
@@ -67,7 +67,7 @@ class Authenticator:
             return session
         for running in self._plugins.values():
             try:
-                found = await running.call(running.plugin.identify, credential, _is_identity)
+                found = await running.call(running.plugin.identify, credential, self._is_identity)
                 if found is not None:
                     return self._session_of(found, running.name)
             except Unauthenticated as refusal:
@@ -152,9 +152,12 @@ class Authenticator:
         message = f"The credential is not one that any configured identity source recognises{causes}"
         return _noted(Unauthenticated(message), detail=details)
 
+    def _is_identity(self, found: object) -> bool:
+        return found is None or id(found) in self._sessions or is_principal(found)
+
     def _session_of(self, found: Principal, source: str) -> Session:
-        if known := self._sessions.get((source, id(found))):
-            return known[1]
+        if id(found) in self._sessions and (known := self._sessions[id(found)][1]).principal.source == source:
+            return known
         prefix = self._prefixes[source]
         user = prefix + found.user
         for other, claimed in self._prefixes.items():
@@ -166,7 +169,7 @@ class Authenticator:
                 found, user=user, source=source, actor=None, role_terms=(), shed_roles=frozenset(), catalog_token=token
             )
         )
-        self._sessions[source, id(found)] = (found, session)
+        self._sessions[id(found)] = (found, session)
         return session
 
 
@@ -185,10 +188,6 @@ def _check_delegation(policies: Revision, actor: str, user: str) -> None:
 
 def _is_mismatch(found: object) -> bool:
     return found is None or isinstance(found, Mismatch)
-
-
-def _is_identity(found: object) -> bool:
-    return found is None or is_principal(found)
 
 
 class CallerResolver:

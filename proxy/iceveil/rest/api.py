@@ -80,7 +80,7 @@ class CatalogApi:
             entry.outcome = "denied"
             raise
         operation = route.operation
-        entry.operation = operation.name
+        entry.operation = operation.id
         if operation.access is RouteKind.LOGIN:
             return await self._tokens.handle(request, entry)
 
@@ -103,7 +103,7 @@ class CatalogApi:
         self, request: web.BaseRequest, route: Route, entry: AuditEntry, session: Session, headers: Mapping[str, str]
     ) -> RestRequest:
         """Resolve the caller under the first parse of the path whose prefix is a warehouse's or a listing's."""
-        entry.operation, outcome = route.operation.name, entry.outcome
+        entry.operation, outcome = route.operation.id, entry.outcome
         place = request.query.get("warehouse") if route.operation.access is RouteKind.CONFIG else route.prefix
         try:
             return RestRequest(
@@ -117,7 +117,7 @@ class CatalogApi:
 
     def refuse(self, request: web.BaseRequest, refusal: Refusal, entry: AuditEntry) -> web.Response:
         """Render a refusal as an Iceberg error, or as an OAuth error at the token endpoint."""
-        if entry.operation == Operation.GetToken.name:
+        if entry.operation == Operation.GetToken.id:
             return oauth_error_response(refusal, entry.query_id)
         # Java repeats any request that is told to retry, a commit included.
         return error_response(refusal, entry.query_id, may_retry=not entry.has_intent)

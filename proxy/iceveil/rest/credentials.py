@@ -1,11 +1,13 @@
 """Gives callers storage access: the catalog's credentials and signatures, or keys to iceveil's own endpoint."""
 
 from collections.abc import Mapping
+from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from aiohttp import web
 
-from iceveil.api import Json
+from iceveil.api import Json, Resource
 from iceveil.catalog.signer import SIGNER_ENDPOINT_KEYS, signs_remotely
 from iceveil.gate.permits import DirectAccess, GovernedAccess, PassThrough
 from iceveil.governed import Scan
@@ -54,16 +56,15 @@ async def sign_request(call: RestRequest) -> web.Response:
     return relayed(await relay.send())
 
 
-def redirected(call: RestRequest, result: Json) -> Json:
-    """The catalog's reply for the request's table, with its refresh and signing URLs pointed at the proxy."""
-    caller = call.caller
-    return through_proxy(result, call.gate.settings.base_url, caller.path_of(call.target), caller.warehouse.properties)
+def redirected(call: RestRequest, result: Json, table: Resource | None = None, sign_query: str = "") -> Json:
+    """The catalog's reply for a table, by default the request's, with its refresh and signing URLs at the proxy.
 
-
-def through_proxy(
-    result: Json, base_url: str, path: str, catalog_config: Mapping[str, str], sign_query: str = ""
-) -> Json:
-    """The catalog's reply for the table at `path`, or that very object if nothing in it leads around the proxy."""
+    It is that very object if nothing in it leads around the proxy.
+    """
+    catalog_config = call.caller.warehouse.properties
+    if catalog_config.keys().isdisjoint(_SIGNING_KEYS) and not any(map(_may_lead_around, chain(*_configs(result)))):
+        return result
+    base_url, path = call.gate.settings.base_url, call.caller.path_of(table or call.target)
     changed: dict[str, Any] = {}
     # /v1/config no longer says so, since restricted callers read it too.
     signing = {key: catalog_config[key] for key in _SIGNING_KEYS if key in catalog_config}
@@ -88,8 +89,17 @@ def _redirected_config(config: Mapping[str, str], base_url: str, path: str) -> d
     return {
         key: f"{base_url}/{path}/credentials" if key.endswith(REFRESH_SUFFIX) and "://" in str(value) else value
         for key, value in config.items()
-        if key not in _LOGIN_KEYS and key not in _SIGNER_URI_KEYS and not key.startswith(_LOGIN_PREFIXES)
+        if not _is_withheld(key)
     }
+
+
+def _is_withheld(key: str) -> bool:
+    return key in _LOGIN_KEYS or key in _SIGNER_URI_KEYS or key.startswith(_LOGIN_PREFIXES)
+
+
+@lru_cache(maxsize=1024)
+def _may_lead_around(key: str) -> bool:
+    return _is_withheld(key) or key.endswith(REFRESH_SUFFIX) or key in _SIGNING_KEYS + SIGNER_ENDPOINT_KEYS
 
 
 def without_access(result: Json) -> Json:
@@ -160,15 +170,15 @@ def _location_prefixes(permit: PassThrough) -> list[str]:
 
 
 def _configs(result: Json) -> list[Json]:
-    return [
-        *(entry.get("config") or {} for entry in result.get("storage-credentials") or ()),
-        result.get("config") or {},
-    ]
+    return [each.get("config") or {} for each in (*(result.get("storage-credentials") or ()), result)]
 
 
 def vended_key_id(result: Json) -> str | None:
     """The id of the S3 key in the catalog's reply, for the audit record."""
-    return next((config["s3.access-key-id"] for config in _configs(result) if "s3.access-key-id" in config), None)
+    for config in _configs(result):
+        if key_id := config.get("s3.access-key-id"):
+            return str(key_id)
+    return None
 
 
 def _catalog_refreshes(permit: DirectAccess) -> bool:

@@ -9,11 +9,18 @@ from iceveil.catalog.reply import Reply
 from iceveil.telemetry.audit import explained
 
 _JSON = {"Content-Type": "application/json", "Cache-Control": "private, no-store"}
+_LARGE = 1 << 17
+
+
+class _LargeResponse(web.Response):
+    """Sends its headers apart, since aiohttp would copy the body to join it to them."""
+
+    _send_headers_immediately = True
 
 
 def raw_response(body: bytes, status: int = 200) -> web.Response:
     """A response of JSON that is already encoded."""
-    return web.Response(body=body, status=status, headers=_JSON)
+    return (web.Response if len(body) < _LARGE else _LargeResponse)(body=body, status=status, headers=_JSON)
 
 
 def json_response(body: Json, status: int = 200) -> web.Response:

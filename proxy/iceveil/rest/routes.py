@@ -71,6 +71,7 @@ class Operation(Enum):
     def __init__(self, method: str, template: str, access: RouteKind) -> None:
         self.method, self.template, self.access = method, template, access
         self.endpoint = f"{method} {template}"
+        self.id = self.name  # Quicker to read than an enum's name.
 
 
 @dataclass(frozen=True, slots=True)

@@ -8,7 +8,7 @@ from iceveil.api import BadRequest, Json, Resource
 from iceveil.gate.permits import Relay
 from iceveil.gate.views import served_view
 from iceveil.rest import request_models
-from iceveil.rest.credentials import through_proxy, without_access
+from iceveil.rest.credentials import redirected, without_access
 from iceveil.rest.request import Kind, RestRequest
 from iceveil.rest.responses import json_response, relayed
 
@@ -131,5 +131,4 @@ async def _new_table(call: RestRequest, body: Json, kind: Literal["create", "reg
     sign_query = (
         f"?staged={await call.gate.signing.staged_token(caller, resource, loaded)}" if creation.is_staged else ""
     )
-    base_url, path = call.gate.settings.base_url, caller.path_of(resource)
-    return json_response(through_proxy(loaded.result, base_url, path, caller.warehouse.properties, sign_query))
+    return json_response(redirected(call, loaded.result, resource, sign_query))

@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from functools import cache
 from ipaddress import IPv4Network, IPv6Network, ip_address
 from typing import Any, Protocol
@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 from weakref import WeakValueDictionary
 
 from aiohttp import web
-from cachetools import LRUCache
+from cachetools import FIFOCache
 from prometheus_client import Counter, Histogram
 
 from iceveil.api import Refusal, Unavailable
@@ -77,7 +77,7 @@ def request_middleware(
     read_limit = CallerLimit(limits.reads_per_caller, "limits.reads_per_caller", limits.client_timeout)
     base_path, bucket_path = urlsplit(gate.settings.base_url).path, f"/{bucket}/"
 
-    async def handle(request: web.BaseRequest) -> web.StreamResponse:
+    async def traced(request: web.BaseRequest) -> web.StreamResponse:
         with traces.span("request", "SERVER", parent=request.headers):
             return await respond(request)
 
@@ -115,7 +115,7 @@ def request_middleware(
             response.force_close()
         return response
 
-    return handle
+    return traced if traces.is_on() else respond
 
 
 def _open_entry(gate: Gate, request: web.BaseRequest) -> AuditEntry:
@@ -241,38 +241,42 @@ class CallerLimit:
     A credential is a caller of its own until a request has shown whose it is. It then shares that user's queue.
     """
 
-    def __init__(self, limit: int, setting: str, patience: float) -> None:
-        self._limit, self._setting, self._patience = limit, setting, patience
-        self._users: LRUCache[int, tuple[str | None, str]] = LRUCache(_KNOWN_CREDENTIALS)
-        self._slots: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
+    def __init__(self, size: int, setting: str, patience: float) -> None:
+        self.size, self.setting, self.patience = size, setting, patience
+        self.users: FIFOCache[int, tuple[str | None, str]] = FIFOCache(_KNOWN_CREDENTIALS)
+        self.slots: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
-    @asynccontextmanager
-    async def admit(self, credential: str | None, entry: AuditEntry) -> AsyncIterator[None]:
+    def admit(self, credential: str | None, entry: AuditEntry) -> AbstractAsyncContextManager[None]:
         """Wait for one of the caller's slots, and hold it."""
-        if not credential:
-            # A login. A queue for each address would let one caller hold up all behind the same load balancer.
-            yield
-            return
-        key = hash(credential)
-        user = self._users.get(key)
-        slots = self._slots.get(user or key) or self._slots.setdefault(user or key, asyncio.Semaphore(self._limit))
-        if not slots.locked():
-            await slots.acquire()
-        elif not await self._wait(slots):
-            entry.properties["limited_user"] = user and user[1]
-            raise Unavailable(f"You have too many requests in flight ({self._setting}); send fewer at once")
-        try:
-            yield
-        finally:
-            # Not at once: requests that never wait for anything would all pass in one turn of the event loop.
-            asyncio.get_running_loop().call_soon(slots.release)
-            if entry.principal and not user:
-                self._users[key] = (entry.principal.source, entry.principal.user)
+        # A login has none. A queue for each address would let one caller hold up all behind the same load balancer.
+        return _Slot(self, hash(credential), entry) if credential else nullcontext()
 
-    async def _wait(self, slots: asyncio.Semaphore) -> bool:
+
+class _Slot:
+    """One request's turn in its caller's queue. As a generator it would cost every request twice as much."""
+
+    def __init__(self, limit: CallerLimit, key: int, entry: AuditEntry) -> None:
+        self._limit, self._key, self._entry = limit, key, entry
+        self._user = user = limit.users.get(key)
+        self._slots = limit.slots.get(user or key) or limit.slots.setdefault(user or key, asyncio.Semaphore(limit.size))
+
+    async def __aenter__(self) -> None:
+        if not self._slots.locked():
+            await self._slots.acquire()
+            return
+        _WAITING.inc()
         try:
-            with _WAITING.track_inprogress():
-                async with asyncio.timeout(self._patience):
-                    return await slots.acquire()
+            async with asyncio.timeout(self._limit.patience):
+                await self._slots.acquire()
         except TimeoutError:
-            return False
+            self._entry.properties["limited_user"] = self._user and self._user[1]
+            message = f"You have too many requests in flight ({self._limit.setting}); send fewer at once"
+            raise Unavailable(message) from None
+        finally:
+            _WAITING.dec()
+
+    async def __aexit__(self, *_: object) -> None:
+        # Not at once: requests that never wait for anything would all pass in one turn of the event loop.
+        asyncio.get_running_loop().call_soon(self._slots.release)
+        if (who := self._entry.principal) and not self._user:
+            self._limit.users[self._key] = (who.source, who.user)

@@ -60,6 +60,11 @@ def _is_wanted(variables: Mapping[str, str]) -> bool:
     return True
 
 
+def is_on() -> bool:
+    """Whether spans are being exported."""
+    return _tracer is not None
+
+
 def span(name: str, kind: _Kind = "INTERNAL", parent: Mapping[str, str] | None = None) -> AbstractContextManager[None]:
     """A span below the current one, or below the one that the HTTP headers `parent` name."""
     return _recording(_tracer, name, kind, parent) if _tracer else _OFF

@@ -8,10 +8,10 @@ from datetime import date, timedelta
 from weakref import WeakValueDictionary
 
 import orjson
-from cachetools.keys import hashkey
 
 from iceveil.api import (
     AccessRequest,
+    Decision,
     Denial,
     Name,
     Principal,
@@ -72,6 +72,7 @@ class Authorizer:
         self._audit_tables = {(table.warehouse, loose_name(table.name)) for table in audit_tables}
         self._folds: SizedCache[_Fold] = SizedCache(lambda each: each.size)
         self._resolutions: SizedCache[Resolution] = SizedCache(lambda each: _size_of_values(each.redaction))
+        self._verdicts: SizedCache[Verdict] = SizedCache(lambda _: 0)
         self._redactions: WeakValueDictionary[Hashable, Redaction] = WeakValueDictionary()
 
     async def decide(
@@ -79,13 +80,29 @@ class Authorizer:
     ) -> Verdict:
         """Decide grants, denials and restrictions. `planned` stands for a table that is about to be created."""
         with traces.span("decide"):
-            verdict, restrictions = await self._ask(policies, request, listing)
-            if not (verdict.restrictions and verdict.privileges) or request.resource.kind == "namespace":
+            decisions = await policies.decide(request)
+            resource, who, table = request.resource, request.principal, request.table or planned
+            privileges, denials = self._combine(decisions, request, listing)
+            groups = tuple([decision.restrictions for decision in decisions])
+            if not (any(groups) and privileges) or resource.kind == "namespace":
+                return self._verdict(resource, privileges, denials, groups)
+            roles = (who.roles, who.inherited_roles, who.shed_roles, who.primary_roles)
+            day = int(self._clock() // 86400)
+            fold_key = (groups, who.user, roles, tuple(who.tags.items()), day)
+            shape = table and [table.metadata.get("current-schema-id"), table.schemas, repr(table.field_labels)]
+            schemas = orjson.dumps(shape)
+            key = (fold_key, schemas, resource, privileges, denials)
+            if verdict := self._verdicts.get(key):
                 return verdict
-            resolution = await self._resolve(restrictions, request, request.table or planned)
-            return verdict._replace(
-                resolution=_on_a_view(resolution) if request.resource.kind == "view" else resolution
-            )
+            if (known := self._folds.get(fold_key)) is None:
+                folded = await asyncio.to_thread(fold, groups, who, _EPOCH + timedelta(day))
+                known = self._folds.put(fold_key, _Fold(folded, size_of(who) + _size_of_restrictions(groups)))
+            resolution = await self._resolve(known, resource, table, schemas)
+            verdict = self._verdict(resource, privileges, denials, groups, resolution)
+            # A commit to a mapping table must take effect at once.
+            if not known.folded.mapping_tables:
+                self._verdicts.put(key, verdict, known.size + len(schemas))
+            return verdict
 
     async def describe(
         self,
@@ -106,45 +123,46 @@ class Authorizer:
 
     async def check_grants(self, policies: Revision, request: AccessRequest, listing: Listing | None = None) -> Verdict:
         """Decide grants and denials alone, for a request that touches no rows."""
-        return (await self._ask(policies, request, listing))[0]
-
-    async def _ask(
-        self, policies: Revision, request: AccessRequest, listing: Listing | None
-    ) -> tuple[Verdict, Restrictions]:
         decisions = await policies.decide(request)
+        groups = tuple([decision.restrictions for decision in decisions])
+        return self._verdict(request.resource, *self._combine(decisions, request, listing), groups)
+
+    def _combine(
+        self, decisions: list[Decision], request: AccessRequest, listing: Listing | None
+    ) -> tuple[frozenset[Privilege], tuple[Denial, ...]]:
+        """The privileges and denials that the plugins' answers come to."""
         privileges = granted(decisions)
         if request.principal.is_consumer:
             privileges = _READ if listing and _shares(listing, request.resource) else frozenset()
-        resource = request.resource
-        is_audit_table = bool(self._audit_tables) and (
-            resource.kind != "namespace" and (resource.warehouse, loose_name(resource.name)) in self._audit_tables
-        )
-        if is_audit_table:
+        if self._is_audit_table(request.resource):
             # Here and not only on writes, since `write` also gets storage keys that can delete the table's files.
             privileges &= _READ
         denials = tuple([denial for decision in decisions for denial in decision.denials])
         if request.table and request.table.read_restrictions and not any(d.covers_read_restrictions for d in decisions):
             denials += (_UNENFORCED,)
-        restrictions = tuple([decision.restrictions for decision in decisions])
-        return Verdict(
-            resource, privileges, denials, sum(restrictions, ()), _UNRESTRICTED, is_audit_table
-        ), restrictions
+        return privileges, denials
 
-    async def _resolve(self, restrictions: Restrictions, request: AccessRequest, table: Table | None) -> Resolution:
-        who, day = request.principal, int(self._clock() // 86400)
-        # `hashkey` hashes the restrictions once, where a plain tuple would for each step of the lookup.
-        roles = (who.roles, who.inherited_roles, who.shed_roles, who.primary_roles)
-        key = hashkey(restrictions, who.user, roles, tuple(who.tags.items()), day)
-        known = self._folds.get(key)
-        if known is None:
-            folded = await asyncio.to_thread(fold, restrictions, who, _EPOCH + timedelta(day))
-            known = self._folds.put(key, _Fold(folded, size_of(who) + _size_of_restrictions(restrictions)))
+    def _verdict(
+        self,
+        resource: Resource,
+        privileges: frozenset[Privilege],
+        denials: tuple[Denial, ...],
+        groups: Restrictions,
+        resolution: Resolution = _UNRESTRICTED,
+    ) -> Verdict:
+        if resource.kind == "view":
+            resolution = _on_a_view(resolution)
+        return Verdict(resource, privileges, denials, sum(groups, ()), resolution, self._is_audit_table(resource))
 
-        names = known.folded.mapping_tables
-        mappings, failure = await self._load_mappings(names, request.resource.warehouse) if names else ({}, None)
-        shape = table and [table.metadata.get("current-schema-id"), table.schemas, repr(table.field_labels)]
-        schemas = orjson.dumps(shape)
-        name = request.resource.name
+    def _is_audit_table(self, resource: Resource) -> bool:
+        return bool(self._audit_tables) and (
+            resource.kind != "namespace" and (resource.warehouse, loose_name(resource.name)) in self._audit_tables
+        )
+
+    async def _resolve(self, known: _Fold, resource: Resource, table: Table | None, schemas: bytes) -> Resolution:
+        """Bind folded restrictions to the table's schemas, and to the mapping tables as they are now."""
+        mappings, failure = await self._load_mappings(known.folded.mapping_tables, resource.warehouse)
+        name = resource.name
         inputs = (known, name, schemas, *[(table_name, each.version) for table_name, each in mappings.items()])
         if (resolution := self._resolutions.get(inputs)) is None:
             resolution = await asyncio.to_thread(resolve, known.folded, table, mappings, self._hash_key, name)

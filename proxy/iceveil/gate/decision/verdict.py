@@ -1,7 +1,7 @@
 """The policies' decision on one caller and one resource: its refusals, and its place in the audit record."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
 
 from iceveil.api import Denial, Json, Outcome, PolicyKind, Privilege, Refusal, Resource, Restriction, Table
 from iceveil.catalog.errors import missing
@@ -16,8 +16,9 @@ _SHADOWED = metrics.counter(
 _SEVERITY = {None: 0, "allowed": 1, "restricted": 2, "denied": 3, "error": 4}
 
 
-class Verdict(NamedTuple):
-    """The combined decision of all policy plugins on one caller and one resource."""
+@dataclass(frozen=True)
+class Verdict:
+    """The combined decision of all policy plugins on one caller and one resource. Equal requests share one."""
 
     resource: Resource
     privileges: frozenset[Privilege]
@@ -68,6 +69,8 @@ class Verdict(NamedTuple):
     def refusal_to_read(self) -> Refusal | None:
         """Why the caller may not read the resource, or None."""
         fault = self.resolution.fault
+        if Privilege.READ in self.privileges and not (fault or self.denials):
+            return None
         return (
             self.refusal_to_touch()
             or self.refusal_without(frozenset({Privilege.READ}))
@@ -101,26 +104,31 @@ class Verdict(NamedTuple):
         applying: list[Restriction | Denial] = [*evaluated, *(denial for denial in self.denials if denial.applies)]
         return sorted({policy.name for policy in applying if policy.shadow})
 
-    def shadow_outcome(self, enforced: Outcome, *, is_write: bool) -> Outcome | None:
-        """The outcome, were the shadow policies enforced as well. None if there are none."""
-        if not (any(r.shadow for r in self.restrictions) or any(d.shadow for d in self.denials)):
-            return None
+    @cached_property
+    def has_shadow_policies(self) -> bool:
+        """Whether any policy that was evaluated is in shadow mode."""
+        return any(r.shadow for r in self.restrictions) or any(d.shadow for d in self.denials)
+
+    def shadow_outcome(self, enforced: Outcome, *, is_write: bool) -> Outcome:
+        """The outcome, were the shadow policies enforced as well."""
         if enforced == "denied" or self.resolution.shadow_fault or any(d.applies for d in self.denials):
             return "denied"
         if self.resolution.shadow_applied:
             return "denied" if is_write else "restricted"
         return enforced
 
-    def references(self) -> Iterator[Json]:
+    def references(self) -> list[Json]:
         """The audit record's `policies_referenced`."""
-        name = str(self.resource) if self.denials or self.resolution.evaluations else ""
-        for denial in self.denials:
-            yield _reference(name, denial, denial.applies, None, None)
-        for evaluation in self.resolution.evaluations:
-            reference = _reference(
-                name, evaluation.restriction, evaluation.applied, evaluation.column_id, evaluation.column_name
-            )
-            yield {**reference, "sparesRows": True} if evaluation.spares_rows else reference
+        return self._references
+
+    @cached_property
+    def _references(self) -> list[Json]:
+        name = str(self.resource)
+        references = [_reference(name, denial, denial.applies, None, None) for denial in self.denials]
+        for each in self.resolution.evaluations:
+            reference = _reference(name, each.restriction, each.applied, each.column_id, each.column_name)
+            references.append({**reference, "sparesRows": True} if each.spares_rows else reference)
+        return references
 
 
 def _reference(
@@ -145,7 +153,8 @@ def enforce(
     entry.outcome = outcome
     (entry.modified if is_write else entry.accessed).append(audited_object(verdict.resource, table))
     entry.policies += verdict.references()
-    if shadow := verdict.shadow_outcome(outcome, is_write=is_write):
+    if verdict.has_shadow_policies:
+        shadow = verdict.shadow_outcome(outcome, is_write=is_write)
         entry.shadow_outcome = max(shadow, entry.shadow_outcome, key=_SEVERITY.__getitem__)
         for policy in verdict.shadow_policies if not refusal else ():
             _SHADOWED.labels(policy, shadow).inc()
