@@ -1,14 +1,14 @@
 """The built-in detectors of `iceveil discover`."""
 
 from iceveil.api import Detector
-from iceveil_plugins.detectors import accounts, contacts, people
+from iceveil_plugins.detectors import accounts, people
 from iceveil_plugins.detectors.evidence import tidied
 
 _KINDS = {
-    "email": contacts.email,
-    "phone": contacts.phone,
-    "street_address": contacts.street_address,
-    "ip_address": contacts.ip_address,
+    "email": people.email,
+    "phone": people.phone,
+    "street_address": people.street_address,
+    "ip_address": people.ip_address,
     "payment_card": accounts.payment_card,
     "iban": accounts.iban,
     "national_id": accounts.national_id,

@@ -61,7 +61,14 @@ def literal_part(part: str) -> str:
     return part if re.fullmatch(r"[\w$-]+", part) else '"' + part.replace('"', '""') + '"'
 
 
+def described(text: str) -> Entry:
+    """The key `description`, if the text says anything."""
+    return {"description": text} if text.strip() else {}
+
+
 class Draft:
+    """The policies.yaml that an import is writing, with its notes and refusals."""
+
     def __init__(self, check: Callable[[str, Dialect], None]) -> None:
         self._check = cache(check)
         self._names: set[str] = set()
@@ -105,8 +112,7 @@ class Draft:
         key = (section, name, dialect, sql)
         if key not in self._merged:
             self.check(sql, dialect)
-            described = {"description": about} if about.strip() else {}
-            self._merged[key] = {**described, "dialect": dialect, "expression": _Sql(sql), "attach": []}
+            self._merged[key] = {**described(about), "dialect": dialect, "expression": _Sql(sql), "attach": []}
             self.add(section, name, self._merged[key])
         self._merged[key]["attach"] += places
 

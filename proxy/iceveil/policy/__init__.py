@@ -1,16 +1,15 @@
 """Folds restrictions with a caller's identity, binds them to a table, and compiles them for Polars."""
 
 from iceveil.opaque import is_opaque
-from iceveil.policy.fold.caller_context import TAG_FUNCTIONS
-from iceveil.policy.fold.mapping_tables import MappingTable
-from iceveil.policy.fold.restrictions import Folded, check_expression, expression_of, fold, uses_hash_key
+from iceveil.policy.field_history import FieldHistory, attached_ids, select, without_opaque
+from iceveil.policy.folding import Folded, check_expression, expression_of, fold, uses_hash_key
 from iceveil.policy.lint import LintFinding, lint
+from iceveil.policy.mapping_tables import MappingTable
 from iceveil.policy.polars.output_size import SizeBound
 from iceveil.policy.redaction import NO_REDACTION, Derivation, Program, Redaction
 from iceveil.policy.resolution import Evaluation, Resolution, may_return, resolve
-from iceveil.policy.schema.changes import check_mapping_change, check_schema_change
-from iceveil.policy.schema.field_history import FieldHistory, without_opaque
-from iceveil.policy.schema.selection import attached_ids, select
+from iceveil.policy.schema_changes import check_mapping_change, check_schema_change
+from iceveil.policy.tree import TAG_FUNCTIONS
 
 __all__ = [
     "NO_REDACTION",

@@ -12,15 +12,14 @@ from pyiceberg.schema import Schema
 from pyiceberg.types import IcebergType, IntegerType, LongType
 
 from iceveil.api import ExpressionError, Name, PolicyKind, Principal, Restriction, Table, format_name
-from iceveil.policy.fold.mapping_tables import MappingTable, in_tables, place_columns, select_rows, with_inner
-from iceveil.policy.fold.restrictions import FoldedRestriction, check_expression, expression_of, fold
-from iceveil.policy.fold.simplify import simplify
-from iceveil.policy.polars.functions import FUNCTIONS, ConstantParameter
+from iceveil.policy.field_history import FieldHistory, MissingColumn, attached_ids
+from iceveil.policy.folding import FoldedRestriction, check_expression, expression_of, fold
+from iceveil.policy.mapping_tables import MappingTable, in_tables, place_columns, select_rows, with_inner
+from iceveil.policy.polars.compiler import FUNCTIONS
+from iceveil.policy.polars.functions import ConstantParameter
 from iceveil.policy.polars.typed import dtype
-from iceveil.policy.resolution import conflicts, select_effective
-from iceveil.policy.schema.binding import Binding, OpaqueColumn, bind
-from iceveil.policy.schema.field_history import FieldHistory, MissingColumn
-from iceveil.policy.schema.selection import attached_ids
+from iceveil.policy.resolution import Binding, OpaqueColumn, bind, conflicts, select_effective
+from iceveil.policy.simplify import simplify
 from iceveil.policy.tree import (
     NULL,
     TRUE,

@@ -9,9 +9,8 @@ import pyiceberg.expressions as iceberg
 from pyiceberg import types as t
 from pyiceberg.expressions import AlwaysFalse, AlwaysTrue, BooleanExpression
 
-from iceveil.policy.polars.casts import common_type, convert, in_calendar
-from iceveil.policy.polars.typed import Typed, column, constant
-from iceveil.policy.schema.field_history import find_field
+from iceveil.policy.field_history import find_field
+from iceveil.policy.polars.typed import Typed, column, common_type, constant, convert, evaluate, in_calendar
 from iceveil.policy.tree import FALSE, NULL, Call, Field, Literal, Member, Node
 
 # Not floats: Iceberg's statistics leave out NaN, which is the greatest number here.
@@ -91,7 +90,7 @@ def _among(node: Member, position: int, fields: Sequence[t.NestedField]) -> Bool
 
 
 def _test(name: str, field: Field, others: Sequence[Node], fields: Sequence[t.NestedField]) -> BooleanExpression:
-    path = [step for _, step in find_field(fields, field.id) or ()]
+    path = [step for _, step in find_field(fields, field.id)]
     constants = [constant(other) for other in others if isinstance(other, Literal)]
     type_ = path[-1].field_type
     # PyIceberg finds a field by its dotted name, which must thus be no other field's.
@@ -107,5 +106,7 @@ def _test(name: str, field: Field, others: Sequence[Node], fields: Sequence[t.Ne
 
 
 def _value(value: Typed, type_: t.IcebergType) -> Any:
-    """PyIceberg wants a decimal at its column's scale, which Polars gives it."""
-    return pl.select(convert(value, type_).expr).item()
+    converted = convert(value, type_)
+    # PyIceberg wants a decimal at its column's scale, which Polars gives it.
+    is_ready = converted.literal is not None and not isinstance(type_, t.DecimalType)
+    return evaluate(converted).value if is_ready else pl.select(converted.expr).item()

@@ -12,14 +12,13 @@ from pyiceberg.schema import Schema, index_by_id, index_by_name
 from pyiceberg.types import IcebergType, NestedField, StructType
 
 from iceveil.api import Json, Refusal, child_fields, fold_case, walk_fields
-from iceveil.policy.fold.restrictions import uses_hash_key
-from iceveil.policy.polars.compiler import Frame, columns_read, fields_read
-from iceveil.policy.polars.masking import masked, without_hidden
+from iceveil.policy.field_history import ROOT, find_field, promote
+from iceveil.policy.folding import uses_hash_key
+from iceveil.policy.polars.compiler import Frame, columns_read, masked, without_hidden
 from iceveil.policy.polars.output_size import VARIABLE_LENGTH, Size, SizeBound, field_size, output_size
 from iceveil.policy.polars.typed import Typed, column, type_name
 from iceveil.policy.pruning import may_drop, may_keep
-from iceveil.policy.schema.field_history import ROOT, find_field, promote
-from iceveil.policy.tree import NULL, Call, Field, Node, PolicyError
+from iceveil.policy.tree import NULL, Call, Field, Node, PolicyError, fields_read
 
 # Raise this when an expression's meaning changes, so that copies built under the old one are not served.
 _LANGUAGE_VERSION = 2
@@ -88,7 +87,7 @@ class Redaction:
     @cached_property
     def fingerprint(self) -> str:
         """A digest that is equal for callers whose policies fold alike."""
-        return _fingerprint(self.filters, self.masks, self.hidden, self.promoted, self.hash_key)
+        return digest_of(self.filters, self.masks, self.hidden, self.promoted, self.hash_key)
 
     @property
     def filters_rows(self) -> bool:
@@ -136,48 +135,55 @@ class Redaction:
     def _compile(self, wanted: Schema) -> Program:
         if self.promoted:
             wanted = Schema.model_validate(promote(wanted.model_dump(mode="json"), dict(self.promoted)))
-        visible = self.visible_schema(wanted.model_dump(mode="json"))
-        output = Schema.model_validate(visible)
-        masks = {id_: node for id_, node in self.masks if find_field(output.fields, id_)}
+        # PyIceberg is slow to write and parse a field, and most of a wide table's columns stay as they are.
+        reached = {each.field_id: each for each in wanted.fields if not self._leaves_alone(each)}
+        visible = self.visible_schema({"fields": [each.model_dump(mode="json") for each in reached.values()]})
+        shown = {each["id"]: NestedField.model_validate(each) for each in visible["fields"]}
+        dropped = reached.keys() - shown.keys()
+        output = [shown.get(each.field_id, each) for each in wanted.fields if each.field_id not in dropped]
+        masks = {id_: node for id_, node in self.masks if find_field([*shown.values()], id_)}
         fields = self._with_inputs(wanted.fields, fields_read(*self.filters, *masks.values()))
         frame = Frame(fields, self.hash_key)
         changed: dict[str, pl.Expr] = {}
         derivations: dict[int, Derivation] = {}
-        shown = {each.field_id: each for each in output.fields}
-        for each in (each for each in wanted.fields if each.field_id in shown):
-            raw = column(each.name)
-            value = masked(raw, each, masks, frame)
-            value = without_hidden(value, each.field_type, shown[each.field_id].field_type, frame)
+        for field_id, seen in shown.items():
+            source, raw = reached[field_id], column(seen.name)
+            value = without_hidden(masked(raw, source, masks, frame), source.field_type, seen.field_type, frame)
             if value is not raw:
-                value = frame.standalone(Typed(value, shown[each.field_id].field_type))
-                changed[each.name] = value.alias(each.name)
-                own = {id_: node for id_, node in masks.items() if find_field([each], id_)}
-                derivations[each.field_id] = self._derivation(value, own, fields, each, shown[each.field_id])
+                value = frame.standalone(Typed(value, seen.field_type))
+                changed[seen.name] = value.alias(seen.name)
+                own = {id_: node for id_, node in masks.items() if find_field([source], id_)}
+                derivations[field_id] = self._derivation(value, own, fields, source, seen)
         condition = Call("AND", self.filters)
         keep = frame.standalone(frame.condition(condition)) if self.filters else None
         return Program(
-            read_schema=Schema(*fields, schema_id=wanted.schema_id),
-            output_schema=output,
+            read_schema=_with_fields(wanted, fields),
+            output_schema=_with_fields(wanted, output),
             keep=keep,
-            keep_columns=_columns_read([] if keep is None else [keep], fields),
+            keep_columns=columns_read([] if keep is None else [keep], frame.columns),
             changed=changed,
-            changed_inputs=_columns_read(changed.values(), fields),
+            changed_inputs=columns_read(changed.values(), frame.columns),
             may_keep=may_keep(condition, fields),
             may_drop=may_drop(condition, fields),
             keep_derivation=None if keep is None else self._derivation(keep, {ROOT: condition}, fields),
             changed_derivations=derivations,
-            output_sizes=_output_sizes(output, masks, fields),
+            output_sizes=_output_sizes([*shown.values()], masks, fields),
         )
+
+    def _leaves_alone(self, top: NestedField) -> bool:
+        """Whether a column is plainly the same in the visible schema: a primitive with no restriction or default."""
+        is_restricted = top.field_id in self.masked_ids or top.field_id in self.hidden_ids
+        return not is_restricted and top.field_type.is_primitive and top.initial_default is top.write_default is None
 
     def _derivation(
         self, expr: pl.Expr, nodes: Mapping[int, Node], fields: list[NestedField], *own: NestedField
     ) -> Derivation:
         """`own` is a changed column as the source has it and as the caller sees it."""
         named = {*fields_read(*nodes.values()), *(each.field_id for each in own)}
-        used = _columns_read([expr], fields)
-        read = [each for each in fields if each.name in used and any(find_field([each], id_) for id_ in named)]
+        used = columns_read([expr], (each.name for each in fields))
+        read = [each for each in fields if each.name in used and not named.isdisjoint(_parts(each))]
         hash_key = self.hash_key if any(map(uses_hash_key, nodes.values())) else None
-        fingerprint = _fingerprint(dict(nodes), hash_key, sorted(map(_shape, read)), list(map(_shape, own)))
+        fingerprint = digest_of(dict(nodes), hash_key, sorted(map(_shape, read)), list(map(_shape, own)))
         return Derivation(fingerprint, frozenset(each.field_id for each in read))
 
     def _with_inputs(self, wanted: tuple[NestedField, ...], needed: set[int]) -> list[NestedField]:
@@ -192,22 +198,30 @@ class Redaction:
         return fields
 
 
-def _output_sizes(output: Schema, masks: Mapping[int, Node], fields: list[NestedField]) -> dict[int, SizeBound | None]:
-    """A leaf passes through its own mask and then those of the structs around it, as in `masked`."""
-    sources = index_by_id(StructType(*fields))
+def _with_fields(schema: Schema, fields: list[NestedField]) -> Schema:
+    """A schema of these fields, with the other's id and no identifier fields."""
+    is_same = tuple(fields) == schema.fields and not schema.identifier_field_ids
+    return schema if is_same else Schema(*fields, schema_id=schema.schema_id)
+
+
+def _output_sizes(
+    shown: list[NestedField], masks: Mapping[int, Node], fields: list[NestedField]
+) -> dict[int, SizeBound | None]:
+    """Bound each masked leaf. It passes through its own mask and then those of the structs around it."""
 
     def through(mask: Node, value: Size | None) -> Size | None:
         def leaf_size(leaf: Node) -> Size | None:
-            return field_size(leaf.id, sources[leaf.id].field_type) if isinstance(leaf, Field) else value
+            return (
+                field_size(leaf.id, find_field(fields, leaf.id)[-1][1].field_type) if isinstance(leaf, Field) else value
+            )
 
         return output_size(mask, leaf_size)
 
     sizes: dict[int, Size | None] = {}
-    paths = {id_: [step for _, step in find_field(output.fields, id_) or ()] for id_ in masks}
-    shown = index_by_id(output)
+    paths = {id_: [step for _, step in find_field(shown, id_)] for id_ in masks}
     for masked_id in sorted(masks, key=lambda id_: -len(paths[id_])):
         is_repeated = any(not isinstance(above.field_type, StructType) for above in paths[masked_id][:-1])
-        for id_, leaf in index_by_id(StructType(shown[masked_id])).items():
+        for id_, leaf in _parts(paths[masked_id][-1]).items():
             if isinstance(leaf.field_type, VARIABLE_LENGTH):
                 sizes[id_] = through(masks[masked_id], sizes.get(id_, field_size(id_, leaf.field_type)))
             if is_repeated and leaf.field_type.is_primitive and masks[masked_id] != NULL:
@@ -217,13 +231,19 @@ def _output_sizes(output: Schema, masks: Mapping[int, Node], fields: list[Nested
     return {id_: size.rounded() if size else None for id_, size in sizes.items()}
 
 
-def _fingerprint(*essence: object) -> str:
+def digest_of(*essence: object) -> str:
+    """A hash of these values, by their `repr`."""
     return hashlib.sha256(repr((_LANGUAGE_VERSION, *essence)).encode()).hexdigest()
+
+
+def _parts(field: NestedField) -> dict[int, NestedField]:
+    """The field and all that are inside it, by id."""
+    return {field.field_id: field} if field.field_type.is_primitive else index_by_id(StructType(field))
 
 
 def _shape(top: NestedField) -> str:
     """All of a column's definition that bears on its values: not its names or docs."""
-    parts = index_by_id(StructType(top)).values()
+    parts = _parts(top).values()
     return repr([(each.field_id, type_name(each.field_type), each.required, each.initial_default) for each in parts])
 
 
@@ -238,10 +258,6 @@ def _is_emptied(before: Json | str, after: Json | str) -> bool:
     if "fields" in before:
         return bool(before["fields"]) and not after["fields"]
     return any(_is_emptied(before[part], after[part]) for part in ("element", "value") if part in before)
-
-
-def _columns_read(expressions: Iterable[pl.Expr], fields: list[NestedField]) -> tuple[str, ...]:
-    return columns_read(expressions, (each.name for each in fields))
 
 
 NO_REDACTION = Redaction()

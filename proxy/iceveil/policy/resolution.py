@@ -1,21 +1,162 @@
-"""Combines a caller's folded restrictions on one table into a redaction, or a reason to refuse the read."""
+"""Binds a caller's folded restrictions to a table's field ids, and combines them into a redaction or a refusal."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import reduce
+
+from pyiceberg.types import ListType, MapType, NestedField
 
 from iceveil.api import Name, PolicyKind, Restriction, Table
-from iceveil.policy.fold.mapping_tables import MappingTable, reduce_subquery
-from iceveil.policy.fold.restrictions import Folded, FoldedRestriction, uses_hash_key
-from iceveil.policy.fold.simplify import condition, simplify
-from iceveil.policy.polars.compiler import fields_read
-from iceveil.policy.redaction import NO_REDACTION, Redaction
-from iceveil.policy.schema.binding import Binding, bind
-from iceveil.policy.schema.field_history import FieldHistory, promoted_types
+from iceveil.memory import SizedCache
+from iceveil.policy.field_history import (
+    ROOT,
+    FieldHistory,
+    MissingColumn,
+    find_field,
+    masked_types,
+    promoted_types,
+    select,
+)
+from iceveil.policy.folding import Folded, FoldedRestriction, uses_hash_key
+from iceveil.policy.mapping_tables import MappingTable, reduce_subquery
+from iceveil.policy.polars.compiler import Frame, ItemFrame, apply
+from iceveil.policy.polars.typed import constant, null_of
+from iceveil.policy.redaction import NO_REDACTION, Redaction, digest_of
+from iceveil.policy.simplify import condition, simplify
 from iceveil.policy.sql import render
-from iceveil.policy.tree import FALSE, NAMED_STRUCT, Call, Exists, Field, Node, Value, operands, walk
+from iceveil.policy.tree import (
+    FALSE,
+    NAMED_STRUCT,
+    NULL,
+    Call,
+    ColumnReference,
+    Exists,
+    Field,
+    Literal,
+    Node,
+    PolicyError,
+    Value,
+    fields_read,
+    first_fault,
+    operands,
+    rewrite,
+    walk,
+)
 
+_CASTS = ("CAST", "VENDOR truncate", "VENDOR respell")
 _RANKS = {"exact": 0, "glob": 1, "tag": 2}
+_checked_masks: SizedCache[bool] = SizedCache(lambda _: 0)
+
+
+class OpaqueColumn(PolicyError):
+    """A variant, geometry or geography has a mask other than NULL."""
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """A restriction on one field, or for a filter or a missing column on none."""
+
+    folded: FoldedRestriction
+    field_id: int | None = None
+    node: Node | None = None
+    """None if it changes nothing or has an error."""
+    error: PolicyError | None = None
+    adds_nulls: bool = False
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it changes the data or has an error."""
+        return self.node is not None or self.error is not None
+
+    @property
+    def hides(self) -> bool:
+        """Whether it hides its column."""
+        return self.folded.restriction.kind == PolicyKind.HIDDEN_COLUMN
+
+
+def bind(folded: FoldedRestriction, columns: FieldHistory, hash_key: str | None) -> list[Binding]:
+    """Bind a restriction to each field that it is attached to."""
+    path = folded.restriction.column
+    if folded.is_filter or not path:
+        return [_bind_to(folded, None, columns, hash_key)]
+    selector = folded.restriction.selector
+    try:
+        field_ids = select(selector, columns) if selector else columns.targets(path)
+        if not field_ids and not (selector or folded.restriction.optional):
+            raise MissingColumn(path)
+    except PolicyError as error:
+        return [Binding(folded, error=None if folded.is_exempt else error)]
+    return [_bind_to(folded, field_id, columns, hash_key) for field_id in field_ids] or [Binding(folded)]
+
+
+def _bind_to(folded: FoldedRestriction, field_id: int | None, columns: FieldHistory, hash_key: str | None) -> Binding:
+    if folded.is_exempt:
+        return Binding(folded, field_id)
+    try:
+        if fault := first_fault(folded.node):
+            raise PolicyError(fault)
+        node = rewrite(folded.node, lambda part: _without_idle_cast(_by_id(part, field_id, columns), field_id, columns))
+        if node == Value() and isinstance(folded.node, Call):
+            return Binding(folded, field_id)
+        inputs = columns.top_fields(fields_read(node))
+        if field_id is None:
+            frame = Frame(inputs, hash_key)
+            frame.validate(frame.condition(node))
+            return Binding(folded, node=node)
+        if any(map(columns.has_moved, columns.with_descendants([field_id]))):
+            raise PolicyError("the column, or a field of it, has been moved into or out of a struct")
+        if columns.is_in_map_key(field_id):
+            raise PolicyError("a map's keys must stay distinct; mask or hide its values, or the whole map")
+        if folded.restriction.kind == PolicyKind.HIDDEN_COLUMN:
+            return Binding(folded, field_id, node)
+        if opaque := columns.opaque_type(field_id):
+            if node != NULL:
+                raise OpaqueColumn(f"a policy cannot look inside a {opaque}; hide the column, or mask it with NULL")
+            return Binding(folded, field_id, node, adds_nulls=True)
+        return Binding(folded, field_id, node, adds_nulls=_check_mask(node, field_id, inputs, columns, hash_key))
+    except PolicyError as error:
+        return Binding(folded, field_id, error=error)
+
+
+def _check_mask(
+    node: Node, field_id: int, inputs: Sequence[NestedField], columns: FieldHistory, hash_key: str | None
+) -> bool:
+    """Raise `PolicyError` unless the mask fits each type that its field has had, and return whether it adds nulls."""
+    above = find_field(columns.top_fields([field_id]), field_id)[:-1] if columns.newest(field_id).parent != ROOT else []
+    collections = [each.field_type for _, each in above if isinstance(each.field_type, ListType | MapType)]
+    types = masked_types(columns, field_id)
+
+    def adds_nulls() -> bool:
+        frame = reduce(ItemFrame, collections, Frame(inputs, hash_key))
+        results = [frame.mask(node, null_of(type_)) for type_ in types]
+        frame.validate(results[0])
+        return any(result.adds_nulls for result in results)
+
+    # Most callers, and most columns of one type, fold a mask alike.
+    return _checked_masks.load(digest_of(node, inputs, collections, types, hash_key), adds_nulls)
+
+
+def _by_id(node: Node, masked_id: int | None, columns: FieldHistory) -> Node:
+    if not isinstance(node, ColumnReference):
+        return node
+    field = columns.input(node.path, may_be_dropped=masked_id is not None and masked_id not in columns.current)
+    # A struct read under a former name must not escape the masks on its fields.
+    return Value() if field.id == masked_id and field.type is None else field
+
+
+def _without_idle_cast(node: Node, masked_id: int | None, columns: FieldHistory) -> Node:
+    """Drop a cast of a column to its own type, so that it neither restricts a caller nor hinders pruning."""
+    if not isinstance(node, Call) or node.name not in _CASTS:
+        return node
+    operand, options = node.args[0], [constant(each) for each in node.args[1:] if isinstance(each, Literal)]
+    if isinstance(operand, Field) and operand.type:
+        types = [operand.type]
+    elif operand == Value() and masked_id is not None:
+        types = masked_types(columns, masked_id)
+    else:
+        return node
+    return operand if all(apply(node.name, [value, *options]) is value for value in map(null_of, types)) else node
 
 
 @dataclass(frozen=True)
@@ -49,17 +190,6 @@ class Resolution:
     shadow_fault: str | None
 
 
-@dataclass(frozen=True)
-class _Outcome:
-    effective: list[Binding]
-    redaction: Redaction
-    fault: str | None = None
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return _names(self.effective)
-
-
 def resolve(
     folded: Folded, table: Table | None, mappings: Mapping[Name, MappingTable], hash_key: str | None, name: Name = ()
 ) -> Resolution:
@@ -75,11 +205,11 @@ def resolve(
         bindings = [binding for each in reduced for binding in bind(each, columns, hash_key)]
     active = [each for each in bindings if each.is_active]
     real = [each for each in active if not each.folded.restriction.shadow]
-    enforced = _combine(real, columns, hash_key)
-    shadow = enforced if len(real) == len(active) else _combine(active, columns, hash_key)
-    applied = {*enforced.effective, *(each for each in shadow.effective if each.folded.restriction.shadow)}
+    enforced, redaction, fault = outcome = _combine(real, columns, hash_key)
+    with_shadow, _, shadow_fault = outcome if len(real) == len(active) else _combine(active, columns, hash_key)
+    applied = {*enforced, *(each for each in with_shadow if each.folded.restriction.shadow)}
     evaluations = tuple(_evaluation(each, each in applied, columns) for each in bindings)
-    return Resolution(evaluations, enforced.names, enforced.redaction, enforced.fault, shadow.names, shadow.fault)
+    return Resolution(evaluations, _names(enforced), redaction, fault, _names(with_shadow), shadow_fault)
 
 
 def _reduce(each: FoldedRestriction, mappings: Mapping[Name, MappingTable], hash_key: str | None) -> FoldedRestriction:
@@ -110,19 +240,22 @@ def _names(bindings: Iterable[Binding]) -> tuple[str, ...]:
     return tuple(sorted({each.folded.restriction.name for each in bindings}))
 
 
-def _combine(active: list[Binding], columns: FieldHistory | None, hash_key: str | None) -> _Outcome:
+def _combine(
+    active: list[Binding], columns: FieldHistory | None, hash_key: str | None
+) -> tuple[list[Binding], Redaction, str | None]:
+    """The bindings that take effect, their redaction, and the fault if they have one."""
     if columns is None or not active:
-        return _Outcome(active, Redaction(filters=(FALSE,)) if active else NO_REDACTION)
+        return active, Redaction(filters=(FALSE,)) if active else NO_REDACTION, None
     effective = select_effective(active, columns)
     faults = [*(_describe(each, columns) for each in effective if each.error), *conflicts(effective, columns)]
     if not faults:
         redaction = _redaction(effective, columns, hash_key)
         current = [each.json for each in columns.current.values() if len(each.path) == 1]
-        if not current or redaction.visible_schema({"fields": current})["fields"]:
-            return _Outcome(effective, redaction)
+        if not (redaction.hidden_ids and current) or redaction.visible_schema({"fields": current})["fields"]:
+            return effective, redaction, None
         faults = [f"Every column is hidden, by {', '.join(_names(each for each in effective if each.hides))}."]
     nothing = Redaction(filters=(FALSE,), policy_names=_names(effective))
-    return _Outcome(effective, nothing, " ".join(sorted(set(faults))))
+    return effective, nothing, " ".join(sorted(set(faults)))
 
 
 def select_effective(active: Sequence[Binding], columns: FieldHistory) -> list[Binding]:

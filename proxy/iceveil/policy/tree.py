@@ -35,6 +35,18 @@ NAMED_STRUCT = "VENDOR named_struct"
 """Takes name, value, name, value, and so on."""
 VARIANT = "VENDOR to_variant"
 """Gives its first argument, and refuses to compare it with the others if only some are text."""
+CONTEXT_ARITY = {
+    "current_user": 0,
+    "current_role": 0,
+    "current_date": 0,
+    "is_role_in_session": 1,
+    "any_role_in_session": 1,
+    "user_tag": 1,
+    "user_has_tag": 2,
+}
+"""The functions whose value comes from the caller, and how many arguments each takes."""
+TAG_FUNCTIONS = ("user_tag", "user_has_tag")
+ACCOUNT_TAG = "snowflake_account"
 
 
 class PolicyError(Exception):
@@ -261,6 +273,16 @@ def with_arguments(node: Node, changed: Mapping[int, Node]) -> Node:
     if isinstance(node, Call | Exists | Member | Lookup) and any(changed[id(arg)] is not arg for arg in node.args):
         return replace(node, args=tuple(changed[id(arg)] for arg in node.args))
     return node
+
+
+def fields_read(*nodes: Node) -> set[int]:
+    """The ids that bound expressions read."""
+    return {part.id for node in nodes for part in walk(node) if isinstance(part, Field)}
+
+
+def public_name(name: str) -> str:
+    """The name of a function or operator as it is written in SQL."""
+    return {"NEGATE": "-", UNPLACED: "="}.get(name) or name.removeprefix("TRINO ").removeprefix("VENDOR ")
 
 
 def first_names(node: Node) -> set[str]:

@@ -10,9 +10,8 @@ import polars as pl
 import pytest
 from pyiceberg.types import DecimalType, IntegerType, LongType
 
-from iceveil.policy.polars.casts import cast, scale_of
 from iceveil.policy.polars.compiler import apply
-from iceveil.policy.polars.typed import Typed, constant, dtype
+from iceveil.policy.polars.typed import Typed, cast, constant, dtype, scale_of
 from iceveil.policy.tree import literal
 
 SHAPES = [(1, 0), (2, 2), (15, 2), (18, 0), (19, 0), (20, 1), (37, 0), (37, 19), (38, 0), (38, 2), (38, 38)]

@@ -17,7 +17,7 @@ from iceveil.api import ExpressionError
 from iceveil.memory import Budget, budget_of, cached_by_bytes, size_caches
 from iceveil.policy import check_expression, lint
 from iceveil.policy.polars import compiler
-from iceveil.policy.polars.functions import FUNCTIONS
+from iceveil.policy.polars.compiler import FUNCTIONS
 from iceveil.policy.sql import parse
 from iceveil.policy.tree import Call, walk
 from tests.policy.generator import FIELDS, FORMS, LEAVES, MAPPINGS, WHO, random_expression, random_rows

@@ -1,16 +1,45 @@
-"""Replays Snowflake's or Databricks' DDL, and writes the policies that are in force at its end."""
+"""Replays Snowflake's or Databricks' DDL, and writes the restrictions, roles and grants that are in force at its end.
 
-from collections.abc import Callable, Mapping
+The tables of a restriction that cannot be written are denied.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
 from typing import Literal
 
 from iceveil.api import Name
-from iceveil_plugins.importers.ddl.account import Account, Securable, dotted, table_pattern
+from iceveil_plugins.importers.ddl.account import (
+    Account,
+    DdlPrivilege,
+    Held,
+    PolicyUse,
+    Securable,
+    Tagging,
+    could_be,
+    dotted,
+    find,
+    table_pattern,
+)
 from iceveil_plugins.importers.ddl.databricks import DatabricksReader
-from iceveil_plugins.importers.ddl.policies import RestrictionWriter, write_grants
+from iceveil_plugins.importers.ddl.expressions import Binder, Place, compared_roles
 from iceveil_plugins.importers.ddl.snowflake import SnowflakeReader
-from iceveil_plugins.importers.draft import Draft
+from iceveil_plugins.importers.draft import (
+    EVERYONE,
+    Draft,
+    Entry,
+    Grantee,
+    Line,
+    Untranslatable,
+    literal_part,
+    subject_keys,
+)
 
 _CASES: dict[str | None, Callable[[str], str]] = {"upper": str.upper, "lower": str.lower, None: str}
+_WRITES = {"INSERT", "UPDATE", "DELETE", "MODIFY"}
+_BUILT_IN_ROLES = {"ACCOUNTADMIN": {"SYSADMIN", "SECURITYADMIN"}, "SECURITYADMIN": {"USERADMIN"}}
 
 
 def import_ddl(
@@ -56,3 +85,327 @@ def _is_restricted(target: Securable, account: Account) -> bool:
     is_tagged = target.tags or any(column.tags for column in target.columns.values())
     is_masked = any(column.mask for column in target.columns.values()) or (is_tagged and account.tag_masks)
     return bool(is_masked or target.row_filter or target.unsupported)
+
+
+@dataclass
+class RestrictionWriter:
+    account: Account
+    draft: Draft
+    spell: Callable[[str], str]
+    _masks: dict[tuple[str, str, str], list[Entry]] = field(default_factory=lambda: defaultdict(list))
+    """The columns of each name, description and expression."""
+    _expressions: dict[str, Line] = field(default_factory=dict)
+
+    def write(self) -> None:
+        for path, each in self.account.objects.items():
+            for line, reason in each.unsupported.values():
+                self.draft.refuse(line, reason, [table_pattern(path)])
+            try:
+                self._inherited_tags(path, each)
+                if len(path) == 3:
+                    self._table(path, each)
+            except Untranslatable as error:
+                self.draft.refuse(each.line, str(error), [table_pattern(path)])
+        masking = {literal_part(tag[-1]) for tag, masks in self.account.tag_masks.items() if masks}
+        tags = {repr(places): tag for tag, places in self.draft.column_tags.items() if tag in masking}
+        for (name, about, sql), places in self._masks.items():
+            attachments = [{"tag": tags[repr(places)]}] if repr(places) in tags else places
+            self.draft.attach("masks", name, about, self.account.dialect, sql, attachments)
+        self._deny_unattached()
+        if self.account.dialect == "snowflake":
+            self._primary_roles()
+            self._report_idle_tags()
+            self._deny_unknown_tags()
+
+    def _deny_unattached(self) -> None:
+        """A policy that the files set on nothing protects tables that they do not name, and so may protect any."""
+        account, attached = self.account, defaultdict(list)
+        for path in account.attached:
+            attached[path[-1]].append(path)
+
+        def is_set(path: Name) -> bool:
+            return any(could_be(path, each) for each in attached[path[-1]])
+
+        used = {function for path, function in account.functions.items() if is_set(path)}
+        calls = (re.findall(r"(\w+)`?\s*\(", each.body or "") for each in account.functions.values())
+        called = {name.lower() for names in calls for name in names} if account.dialect == "databricks" else set()
+        for function in set(account.functions.values()) - used:
+            if function.is_policy and function.name not in called:
+                reason = (
+                    f"the files set {function.name} on nothing; add the statement that does, or remove it from them"
+                )
+                self.draft.refuse(function.line, reason, ["**"])
+        # A renamed tag has one list of masks under both names.
+        in_force = {id(masks) for tag, masks in account.tag_masks.items() if is_set(tag)}
+        for tag, masks in account.tag_masks.items():
+            if masks and id(masks) not in in_force:
+                reason = f"the tag {dotted(tag)} has a mask, and the files do not say which columns have the tag"
+                self.draft.refuse(masks[0].line, reason, ["**"])
+
+    def _deny_unknown_tags(self) -> None:
+        """Deny where a policy depends on tags that the output lacks: those of copies, and those of users."""
+        bodies = "".join(each.body or "" for each in self.account.functions.values()).upper()
+        for tag, line in self.account.propagating.items():
+            has_mask = any(masks and could_be(tag, known) for known, masks in self.account.tag_masks.items())
+            if has_mask or ("SYSTEM$GET_TAG" in bodies and tag[-1].upper() in bodies):
+                reason = f"the tag {dotted(tag)} propagates to copies, which may be any table; use a marking for that"
+                self.draft.refuse(line, reason, ["**"])
+        for who, line in self.account.tagged_users.items():
+            reason = f"the tags of {who.name} are not imported; add them under `users`"
+            if re.search(r"SYSTEM\$GET_TAG\s*\(", bodies):
+                self.draft.refuse(line, reason, ["**"], subject_keys([who]))
+            else:
+                self.draft.note(line, reason)
+
+    def _report_idle_tags(self) -> None:
+        """Deny what has a tag whose masks may be missing: GET_DDL shows none, or a tag of the same name has one."""
+        known, places = self.account.tag_masks, defaultdict(list)
+        for path, each in self.account.objects.items():
+            for tags in (each.tags, *(column.tags for column in each.columns.values() if not column.mask)):
+                for tag, tagging in tags.items():
+                    places[tag].append((table_pattern(path), tagging))
+        for tag, uses in places.items():
+            if any(could_be(tag, each) for each in known):
+                continue
+            has_namesake = any(masks and each[-1] == tag[-1] for each, masks in known.items())
+            line = uses[0][1].line
+            message = f"the files set no mask on the tag {dotted(tag)}; if it has one, add its ALTER TAG"
+            if doubtful := [table for table, tagging in uses if tagging.is_in_definition or has_namesake]:
+                self.draft.refuse(line, message, doubtful)
+            else:
+                self.draft.note(line, message)
+
+    def _tag_masks(self, tags: dict[Name, Tagging]) -> Iterator[tuple[Name, PolicyUse]]:
+        for tag in tags:
+            if known := find(tag, self.account.tag_masks):
+                yield from ((tag, use) for use in self.account.tag_masks[known])
+
+    def _inherited_tags(self, path: Name, target: Securable) -> None:
+        """A tag above a column masks by type, which only the files can tell."""
+        for _, holder in self.account.around(path):
+            for tag in dict(self._tag_masks(holder.tags)):
+                line, kind = holder.tags[tag].line, "columns" if len(path) == 3 else "tables"
+                if not target.is_defined:
+                    reason = f"the tag {tag[-1]} masks by type, and the files do not list the {kind} of {dotted(path)}"
+                    self.draft.refuse(line, f"{reason}; add its GET_DDL", [table_pattern(path)])
+                elif holder is target:
+                    self.draft.note(line, f"the tag {tag[-1]} will not mask {kind} that are added later")
+
+    def _table(self, path: Name, table: Securable) -> None:
+        outer = [each.tags for _, each in self.account.around(path)]
+        table_tags = {tag: tagging.value for tags in reversed(outer) for tag, tagging in tags.items()}
+        if table.row_filter:
+            self._attach(table, table.row_filter, Place(path, None, {}, table_tags))
+        for name, column in table.columns.items():
+            for tag in column.tags:
+                place = {"table": table_pattern(path), "column": literal_part(name)}
+                self.draft.column_tags.setdefault(literal_part(tag[-1]), []).append(place)
+            column_tags = table_tags | {tag: tagging.value for tag, tagging in column.tags.items()}
+            if use := column.mask or self._mask_by_tag(path, name, column.family, [column.tags, *outer]):
+                self._attach(table, use, Place(path, name, column_tags, table_tags))
+
+    def _mask_by_tag(
+        self, path: Name, column: str, kind: str | None, levels: list[dict[Name, Tagging]]
+    ) -> PolicyUse | None:
+        """The mask for the column's type, of the nearest tag that has one."""
+        for tags in levels:
+            uses = {use.function: (tags[tag].line, use) for tag, use in self._tag_masks(tags)}
+            fitting = [(line, use) for line, use in uses.values() if kind is None or self._fits(use, kind)]
+            if len(fitting) > 1:
+                names = " and ".join(use.function[-1] for _, use in fitting)
+                hint = "" if kind else "; add the table's GET_DDL, which tells the column's type"
+                self.draft.refuse(fitting[0][0], f"tags give {column} the masks {names}{hint}", [table_pattern(path)])
+                return None
+            if fitting:
+                return fitting[0][1]
+        return None
+
+    def _fits(self, use: PolicyUse, kind: str) -> bool:
+        known = find(use.function, self.account.functions)
+        return known is None or self.account.functions[known].family == kind
+
+    def _attach(self, table: Securable, use: PolicyUse, place: Place) -> None:
+        pattern, dialect = table_pattern(place.table), self.account.dialect
+        try:
+            if table.kind == "VIEW":
+                raise Untranslatable("it is on a view, which engines expand themselves; set it on the view's tables")
+            function = self.account.function(use.function)
+            named_alike = (place.column or "", *list(function.parameters)[1:])
+            arguments = named_alike if use.arguments is None else use.arguments
+            for name in (each for each in arguments if isinstance(each, str) and each != place.column):
+                if name in table.columns and table.columns[name].is_collated:
+                    raise Untranslatable(f"it reads {name}, which has a collation, and iceveil compares text exactly")
+            sql = Binder(self.account, place, self.spell).bind(function, arguments)
+            self.draft.check(sql, dialect)
+        except Untranslatable as error:
+            self.draft.refuse(use.line, f"{use.function[-1]}: {error}", [pattern])
+            return
+        self._expressions.setdefault(sql, use.line)
+        if "current_account" in sql.lower():
+            self.draft.note(use.line, "current_account() is the caller's tag snowflake_account; give each caller one")
+        if not place.table[1]:
+            self.draft.note(use.line, f"no schema is named, so this holds for every table called {place.table[2]}")
+        if place.column is None:
+            self.draft.attach("row_filters", function.name, function.comment, dialect, sql, [{"table": pattern}])
+        else:
+            column = {"table": pattern, "column": literal_part(place.column)}
+            self._masks[function.name, function.comment, sql].append(column)
+
+    def _primary_roles(self) -> None:
+        """List first the roles that policies name, and among them a role before those that it inherits."""
+        compared = {sql: roles for sql in self._expressions if (roles := compared_roles(sql)) is not None}
+        if not compared:
+            return
+        named = [role for roles in compared.values() for role in roles if role != "PUBLIC"]
+        others = [role for role, homes in self.account.roles.items() if None in homes]
+
+        def seniors_first(roles: list[str]) -> list[str]:
+            among = {Grantee("roles", role) for role in roles}
+            return sorted(roles, key=lambda role: -len(self.account.roles_of(Grantee("roles", role)) & among))
+
+        self.draft.primary_roles = list(dict.fromkeys(seniors_first(named) + seniors_first(others)))
+        message = "current_role() of a caller with several roles is the first of `primary_roles` that they hold"
+        self.draft.note(min(map(self._expressions.__getitem__, compared)), f"{message}; check its order")
+
+
+@dataclass(frozen=True)
+class _Access:
+    """The tables on which somebody has one privilege."""
+
+    path: Name
+    exceptions: frozenset[Name]
+    line: Line
+
+
+def write_grants(account: Account, draft: Draft, spellings: Callable[[Name], list[Name]]) -> None:
+    """`spellings` gives the paths under which the catalog may list an object, since a grant must match exactly."""
+    if account.dialect == "snowflake" and not {"SYSADMIN", "SECURITYADMIN", "USERADMIN"}.isdisjoint(account.roles):
+        for role, inherited in _BUILT_IN_ROLES.items():
+            account.holds[Grantee("roles", role)] |= inherited
+    for who, roles in account.holds.items():
+        if who != EVERYONE:
+            draft.holds[who] = roles
+
+    def patterns(paths: Iterable[Name]) -> list[str]:
+        return [table_pattern(each) for path in sorted(paths) for each in spellings(path)]
+
+    held, everyones = _table_privileges(account, draft), account.roles_of(EVERYONE)
+    for who, by_name in held.items():
+        for access, privileges in _privileges(by_name, draft):
+            grantee = EVERYONE if who in everyones else who
+            draft.grant([grantee], patterns([access.path]), patterns(access.exceptions), privileges)
+    _require_usage(account, draft, held)
+    _write_denies(account, draft)
+
+
+def _nest(one: Name, other: Name) -> bool:
+    """Whether one of two objects holds the other."""
+    return one[: len(other)] == other[: len(one)]
+
+
+def _table_privileges(account: Account, draft: Draft) -> dict[Grantee, dict[str, list[_Access]]]:
+    found: dict[Grantee, dict[str, list[_Access]]] = defaultdict(lambda: defaultdict(list))
+    for path, target in account.objects.items():
+        reaches: dict[tuple[Grantee, str], dict[DdlPrivilege, Held]] = defaultdict(dict)
+        for privilege, held in target.privileges.items():
+            is_on_tables = privilege.reach != "denied" and (len(path) == 3 or privilege.reach != "itself")
+            if is_on_tables and privilege.name in ("SELECT", "OWNERSHIP", *_WRITES):
+                reaches[privilege.who, privilege.name][privilege] = held
+            elif privilege.name.startswith("CREATE") and privilege.name.endswith("TABLE"):
+                draft.note(held.line, f"{privilege.name} is not granted: `manage` would allow dropping any table too")
+        for (who, name), by_reach in reaches.items():
+            line = min(held.line for held in by_reach.values())
+            if len(path) == 3 and not path[1]:
+                draft.note(line, f"not granted, because {path[2]} has no schema; put USE SCHEMA before it")
+                continue
+            if {each.reach for each in by_reach} in ({"ALL"}, {"FUTURE"}):
+                message = f"a grant on {table_pattern(path)} covers both the tables of today and those made later"
+                draft.note(line, message)
+            exceptions = reduce(_in_both, (_left_out(account, path, *each) for each in by_reach.items()))
+            if path not in exceptions:
+                found[who][name].append(_Access(path, frozenset(exceptions), line))
+    return found
+
+
+def _left_out(account: Account, path: Name, privilege: DdlPrivilege, held: Held) -> set[Name]:
+    """What a grant on ALL or FUTURE tables does not reach.
+
+    That includes tables of another kind and, for a database's FUTURE grant, each schema with one of its own.
+    """
+    inside = {each: account.objects[each] for each in account.within(path) if each != path} if privilege.kind else {}
+    other_kinds = {name for name, each in inside.items() if len(name) == 3 and each.kind not in (None, privilege.kind)}
+    outranking = {name for name, each in inside.items() if privilege.kind in each.future_kinds}
+    return held.exceptions | other_kinds | (outranking if privilege.reach == "FUTURE" else set())
+
+
+def _in_both(one: set[Name], other: set[Name]) -> set[Name]:
+    """The objects that are in each set, or inside an object that is."""
+    return {path for a, b in ((one, other), (other, one)) for path in a if any(path[:n] in b for n in (1, 2, 3))}
+
+
+def _privileges(by_name: dict[str, list[_Access]], draft: Draft) -> Iterator[tuple[_Access, list[str]]]:
+    """`write` includes reading, so it is granted only where SELECT is too."""
+    reads = {access.path: access for access in by_name["SELECT"]}
+    writes: dict[tuple[Name, frozenset[Name]], tuple[_Access, set[str]]] = {}
+    for name in sorted(_WRITES):
+        for change in by_name[name]:
+            outer = [reads[start] for size in (1, 2, 3) if (start := change.path[:size]) in reads][:1]
+            inner = (read for read in reads.values() if read.path[: len(change.path)] == change.path)
+            shared = outer or list(inner)
+            for read in shared:
+                path = max(read.path, change.path, key=len)
+                exceptions = frozenset(each for each in read.exceptions | change.exceptions if _nest(each, path))
+                both = _Access(path, exceptions, change.line)
+                writes.setdefault((both.path, both.exceptions), (both, set()))[1].add(name)
+            if not shared:
+                draft.note(change.line, f"{name} without SELECT is not granted, because `write` includes reading")
+    yield from ((read, ["read"]) for read in reads.values() if (read.path, read.exceptions) not in writes)
+    for access, names in writes.values():
+        if "MODIFY" not in names and len(names) < 3:
+            draft.note(access.line, f"{' and '.join(sorted(names))} became `write`, which allows any change of rows")
+        yield access, ["read", "write"]
+    yield from ((access, ["read", "write", "manage"]) for access in by_name["OWNERSHIP"])
+
+
+def _require_usage(account: Account, draft: Draft, held: dict[Grantee, dict[str, list[_Access]]]) -> None:
+    """Deny a database or schema to those who have a grant in it, but lack the right to use it."""
+    for path, each in list(account.objects.items()):
+        database = account.objects.get(path[:1])
+        if len(path) > 1 and database and any(key.name == "USAGE OF SCHEMAS" for key in database.privileges):
+            account.at(path[:2], each.line).needs_usage = True
+    for path, target in account.objects.items():
+        if len(path) == 3 or not target.needs_usage:
+            continue
+        names = {path: ("USAGE", "OWNERSHIP")} | ({path[:1]: ("USAGE OF SCHEMAS",)} if len(path) == 2 else {})
+        users = {
+            privilege.who
+            for outer, each in account.around(path)
+            for privilege, usage in each.privileges.items()
+            if privilege.name in names[outer] and privilege.reach in ("itself", "inherited")
+            if path not in usage.exceptions
+        }
+        lacking = [
+            who
+            for who, by_name in held.items()
+            if users.isdisjoint(account.roles_of(who) | account.roles_of(EVERYONE))
+            and any(_nest(each.path, path) for run in by_name.values() for each in run)
+        ]
+        if lacking:
+            name = dotted(path) or "the warehouse"
+            entry = {**subject_keys(lacking), **subject_keys(users, "except_"), "tables": [table_pattern(path)]}
+            draft.add("denies", f"usage of {name}", {**entry, "reason": f"You have not been granted the use of {name}"})
+            who = ", ".join(each.name for each in lacking)
+            draft.note(target.line, f"the grants to {who} count only with a role that may use {name}")
+
+
+def _write_denies(account: Account, draft: Draft) -> None:
+    for path, target in account.objects.items():
+        denied = {key: held for key, held in target.privileges.items() if key.reach == "denied"}
+        blocked = {key.who for key in denied if key.name in ("SELECT", "USAGE")}
+        if blocked:
+            entry = {**subject_keys(blocked), "tables": [table_pattern(path)]}
+            draft.add("denies", f"deny {dotted(path)}", entry)
+        for key, held in denied.items():
+            if key.who not in blocked:
+                reason = f"a deny of {key.name} alone has no equal, since a deny here stops reading too"
+                draft.refuse(held.line, reason, [table_pattern(path)], subject_keys([key.who]))

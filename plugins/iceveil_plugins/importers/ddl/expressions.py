@@ -10,7 +10,7 @@ from sqlglot import exp
 from iceveil.api import Name
 from iceveil_plugins.importers.ddl.account import Account, Constant, SqlFunction, SqlType, dotted, find
 from iceveil_plugins.importers.ddl.databricks import ALL_USERS
-from iceveil_plugins.importers.ddl.statements import Cursor, cursor_over, fold, read_name
+from iceveil_plugins.importers.ddl.statements import Cursor, cursor_over, read_name, stored_name
 from iceveil_plugins.importers.draft import EVERYONE, Untranslatable
 from iceveil_plugins.importers.sql_text import (
     Edit,
@@ -149,7 +149,7 @@ class Binder:
         return False
 
     def _path(self, function: SqlFunction, table: exp.Table) -> Name:
-        parts = (fold(part.name, bool(part.args.get("quoted")), self.account.dialect) for part in table.parts)
+        parts = (stored_name(part.name, bool(part.args.get("quoted")), self.account.dialect) for part in table.parts)
         # A policy whose own schema is not named was most likely made beside its table.
         beside = replace(function.session, database=self.place.table[0], schema=self.place.table[1])
         return (function.session if function.session.schema else beside).path(tuple(parts))

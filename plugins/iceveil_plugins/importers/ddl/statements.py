@@ -194,7 +194,7 @@ class Cursor:
     def identifier(self) -> str:
         """Take one name, in the letter case in which the vendor stores it."""
         text = self.spelling()
-        return fold(text, not self.words[self.position - 1].keyword, self.dialect)
+        return stored_name(text, not self.words[self.position - 1].keyword, self.dialect)
 
     def name(self) -> Name:
         """Take a dotted name."""
@@ -218,8 +218,8 @@ class Cursor:
         return Untranslatable(f"expected {wanted}, and found {found}")
 
 
-def fold(name: str, is_quoted: bool, dialect: Dialect) -> str:
-    """Snowflake stores an unquoted name in upper case, and Databricks every name in lower case."""
+def stored_name(name: str, is_quoted: bool, dialect: Dialect) -> str:
+    """The name as it is stored: Snowflake's unquoted ones in upper case, and all of Databricks' in lower case."""
     if dialect != "snowflake":
         return name.lower()
     return name if is_quoted else name.upper()

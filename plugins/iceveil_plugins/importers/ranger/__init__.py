@@ -1,16 +1,35 @@
 """Imports Apache Ranger's JSON export of a Hive or Trino service."""
 
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
 
-from iceveil_plugins.importers.draft import Draft, Grantee, subject
-from iceveil_plugins.importers.ranger.access import AccessWriter
-from iceveil_plugins.importers.ranger.export import ANY, RangerPolicy, RangerRole, Scope, read_export, scope_of
+from iceveil.api import Name
+from iceveil_plugins.importers.draft import EVERYONE, Draft, Entry, Grantee, described, subject, subject_keys
+from iceveil_plugins.importers.ranger.export import (
+    ANY,
+    OWNER,
+    Item,
+    RangerPolicy,
+    RangerRole,
+    Scope,
+    overlap,
+    part_pattern,
+    read_export,
+    scope_of,
+    table_pattern,
+    unknown_fields,
+)
 from iceveil_plugins.importers.ranger.restrictions import write_restrictions
 
 _OTHER_RESOURCES = {
     *("udf", "url", "global", "hiveservice", "function", "schemafunction", "procedure", "trinouser", "systemproperty"),
     *("sessionproperty", "queryid", "sysinfo", "role"),
 }
+_MANAGE = {"create", "drop", "alter"}
+_CHANGES = {"update", *_MANAGE}
+_ONLY_CHANGES = "it stops only changes, and a deny here stops reading too; narrow the grants instead"
 
 
 def import_ranger(files: Mapping[str, str], draft: Draft, warehouse: str | None) -> None:
@@ -19,7 +38,7 @@ def import_ranger(files: Mapping[str, str], draft: Draft, warehouse: str | None)
     for file, text in files.items():
         export = read_export(file, text)
         for part in filter(None, (export, export.tag_policies)):
-            for field in part.model_copy(update={"policies": (), "tag_policies": None}).unknown_fields():
+            for field in unknown_fields(part.model_copy(update={"policies": (), "tag_policies": None})):
                 draft.refuse(part.line, f"the field {field} is not known to be harmless", ["**"])
         for role in export.roles:
             _add_members(role, draft)
@@ -69,3 +88,177 @@ def _add_members(role: RangerRole, draft: Draft) -> None:
             raise role.line.unreadable(f"everyone has the role {name}", "name the group public in its policies instead")
         if member != Grantee("roles", name):
             draft.holds[member].add(name)
+
+
+def _subjects(items: Iterable[Item], access: str = "select") -> set[Grantee]:
+    """Those to whom the items surely apply."""
+    return {who for item in items if access in item.types and not item.conditions for who in item.subjects} - {OWNER}
+
+
+def _whom(who: set[Grantee], but: set[Grantee]) -> Entry | None:
+    """The keys that name whom a policy is for. None if that is nobody."""
+    if EVERYONE in but or not who - but:
+        return None
+    return {**subject_keys({EVERYONE} if EVERYONE in who else who - but), **subject_keys(but, "except_")}
+
+
+@dataclass
+class AccessWriter:
+    """Writes Ranger's access policies as grants, denies and hidden columns."""
+
+    scopes: list[Scope]
+    draft: Draft
+
+    def write(self) -> None:
+        for scope in self.scopes:
+            policy = scope.policy
+            for item in policy.policy_items:
+                self._allow(scope, item)
+            for item in policy.allow_exceptions if policy.policy_items else ():
+                self._block(scope, item, is_deny=False)
+            for item in policy.deny_policy_items:
+                self._block(scope, item, is_deny=True)
+            if policy.is_deny_all_else:
+                self._deny_all_else(scope)
+
+    @cached_property
+    def _by_table(self) -> dict[Name, list[Scope]]:
+        """Scopes by schema and table. Those with a wildcard in either are under the empty name."""
+        found: dict[Name, list[Scope]] = defaultdict(list)
+        for scope in self.scopes:
+            for key in {() if ANY in "".join(table[1:]) else table[1:] for table in scope.tables}:
+                found[key].append(scope)
+        return found
+
+    def _near(self, table: Name) -> list[Scope]:
+        """The scopes that may share a table with this pattern."""
+        return self.scopes if ANY in "".join(table[1:]) else self._by_table[table[1:]] + self._by_table[()]
+
+    def _allowed(self, table: Name, above: int = -1, access: str = "select") -> set[Grantee]:
+        """Those who surely have this access to all of these tables, by a policy of more than this priority."""
+        return {
+            who
+            for scope in self._near(table)
+            if scope.policy.policy_priority > above and scope.all_columns and scope.covers(table)
+            if not (scope.widened or scope.policy.proviso or scope.policy.allow_exceptions)
+            for who in _subjects(scope.policy.policy_items, access)
+        }
+
+    def _allow(self, scope: Scope, item: Item) -> None:
+        policy, types, who = scope.policy, item.types, item.subjects - {OWNER}
+        if not types & {"select", "update", *_MANAGE}:
+            return
+        if OWNER in item.subjects:
+            self.draft.note(item.line, f"{policy.name}: nothing is granted to {{OWNER}}, since iceveil knows no owners")
+        reason = scope.widened or policy.proviso or ("its item has conditions" if item.conditions else None)
+        if reason or not scope.columns:
+            self.draft.note(item.line, f"{policy.name} is not granted: {reason or 'it names no columns, not even *'}")
+            return
+        privileges = self._privileges(scope, item)
+        if not who or not privileges:
+            return
+        if scope.all_columns or scope.excludes_columns:
+            self.draft.grant(who, scope.patterns, list(map(table_pattern, scope.except_tables)), privileges)
+        for table in () if scope.all_columns else scope.tables:
+            if (whom := _whom(who, self._allowed(table))) and scope.excludes_columns:
+                self._hide(scope, table, whom)
+            elif whom:
+                reason = "it allows only some columns; grant the table, and list the others under hidden_columns"
+                self.draft.refuse(item.line, f"{policy.name}: {reason}", [table_pattern(table)], whom)
+
+    def _privileges(self, scope: Scope, item: Item) -> list[str]:
+        types, name = item.types, scope.policy.name
+        if not scope.all_columns:
+            return ["read"] * ("select" in types)
+        reads = "select" in types or all(item.subjects <= self._allowed(table) for table in scope.tables)
+        if "update" in types and not reads:
+            self.draft.note(item.line, f"{name}: writing without select is not granted, since `write` includes reading")
+        named = {access.type for access in item.accesses}
+        if reads and len(alone := named & {"insert", "delete"}) == 1 and "all" not in named:
+            self.draft.note(item.line, f"{name}: {min(alone)} became `write`, which allows any change of rows")
+        if types & _MANAGE and not types >= _MANAGE:
+            self.draft.note(item.line, f"{name}: `manage` is not granted without all of create, drop and alter")
+        wanted = {"read": "select" in types, "write": "update" in types and reads, "manage": types >= _MANAGE}
+        return [privilege for privilege, is_wanted in wanted.items() if is_wanted]
+
+    def _block(self, scope: Scope, item: Item, *, is_deny: bool) -> None:
+        """Write a deny item, or an exclusion from the allow items, which other policies may still allow."""
+        policy, stops_reading = scope.policy, "select" in item.types
+        reason = scope.inexact or policy.proviso or ("its item has conditions" if item.conditions else None)
+        who = item.subjects
+        if OWNER in who:
+            who, reason = {EVERYONE}, "it restricts {OWNER}, and iceveil knows no owners"
+        if scope.excludes_columns:
+            reason = "it restricts all columns but some; list the others under hidden_columns"
+        for table in scope.tables:
+            readers = self._spared(scope, table, "select", is_deny)
+            if stops_reading:
+                self._deny(scope, item, table, _whom(who, readers), reason)
+            granting = self._granting(item.types & _CHANGES, table, self._near(table) if is_deny else [scope])
+            if not granting:
+                continue
+            changes = {access for each in granting for access in each.types & item.types & _CHANGES}
+            writers = set.intersection(*(self._spared(scope, table, access, is_deny) for access in changes))
+            if not stops_reading:
+                self._deny(scope, item, table, _whom(who, writers), _ONLY_CHANGES)
+            elif readers - writers:
+                # Those whom it spares only for reading would be free to write.
+                grantees = {one for each in granting for one in each.subjects} - {OWNER}
+                self._deny(scope, item, table, _whom(grantees if EVERYONE in who else who, writers), _ONLY_CHANGES)
+
+    def _spared(self, scope: Scope, table: Name, access: str, is_deny: bool) -> set[Grantee]:
+        """Those who keep this access despite the policy's deny items, or its exclusions from the allow items."""
+        if not is_deny:
+            return self._allowed(table, access=access)
+        overriding = self._allowed(table, scope.policy.policy_priority, access)
+        return _subjects(scope.policy.deny_exceptions, access) | overriding
+
+    def _granting(self, types: set[str], table: Name, scopes: list[Scope]) -> list[Item]:
+        """The allow items that may give one of these access types on one of these tables."""
+        near = (scope for scope in scopes if any(overlap(each, table) for each in scope.tables))
+        return [item for scope in near for item in scope.policy.policy_items if item.types & types]
+
+    def _deny_all_else(self, scope: Scope) -> None:
+        policy = scope.policy
+        reason = scope.inexact or policy.proviso or ("it excludes columns" if scope.excludes_columns else None)
+        for table in scope.tables:
+            overriding = self._allowed(table, policy.policy_priority)
+            excluded = {who for item in policy.allow_exceptions if "select" in item.types for who in item.subjects}
+            self._deny(scope, policy, table, _whom({EVERYONE}, _subjects(policy.policy_items) | overriding), reason)
+            self._deny(scope, policy, table, _whom(excluded, overriding), reason)
+            writers = _subjects(policy.policy_items, "update") | self._allowed(table, policy.policy_priority, "update")
+            self._deny_other_writers(scope, table, _subjects(policy.policy_items) | overriding, writers)
+
+    def _deny_other_writers(self, scope: Scope, table: Name, readers: set[Grantee], spared: set[Grantee]) -> None:
+        """Those whom the policy lets only read must not write through another policy's grant."""
+        others = [
+            each for each in self._near(table) if each is not scope and any(overlap(t, table) for t in each.tables)
+        ]
+        writers = {who for each in others for who in _subjects(each.policy.policy_items, "update")}
+        reason = "it denies writes that another policy allows, and a deny here stops reading too"
+        both = writers if EVERYONE in readers else readers if EVERYONE in writers else writers & readers
+        self._deny(scope, scope.policy, table, _whom(both, spared), reason)
+        if writers - both - spared:
+            message = "one who reads by this policy may still write by another policy's grant to another of their roles"
+            self.draft.note(scope.policy.line, f"{scope.policy.name}: {message}")
+
+    def _deny(
+        self, scope: Scope, source: Item | RangerPolicy, table: Name, whom: Entry | None, reason: str | None
+    ) -> None:
+        policy = scope.policy
+        if whom is None:
+            return
+        if reason:
+            self.draft.refuse(source.line, f"{policy.name}: {reason}", [table_pattern(table)], whom)
+        elif scope.columns and not scope.all_columns:
+            self._hide(scope, table, whom)
+        else:
+            entry = {**described(scope.policy.description), **whom, "tables": [table_pattern(table)]}
+            self.draft.add("denies", policy.name, entry)
+
+    def _hide(self, scope: Scope, table: Name, whom: Entry) -> None:
+        whom = {key: names for key, names in whom.items() if names != [EVERYONE.name]}
+        places = [{"table": table_pattern(table), "column": part_pattern(column)} for column in scope.columns]
+        self.draft.add(
+            "hidden_columns", scope.policy.name, {**described(scope.policy.description), **whom, "attach": places}
+        )

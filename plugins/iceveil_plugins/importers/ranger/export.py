@@ -37,21 +37,17 @@ class _Part(BaseModel):
     model_config = ConfigDict(alias_generator=to_camel, frozen=True, extra="allow")
     line: Line
 
-    def unknown_fields(self) -> Iterator[str]:
-        """The fields, here or further in, that are set and are neither read nor known to be harmless."""
-        for name, value in (self.model_extra or {}).items():
-            if _without_line(value) not in ("", [], {}) and not _HARMLESS_FIELDS.fullmatch(name):
-                yield name
-        for value in vars(self).values():
-            yield from _unknown_fields(value)
 
-
-def _unknown_fields(value: object) -> Iterator[str]:
+def unknown_fields(value: object) -> Iterator[str]:
+    """The fields, here or further in, that are set and are neither read nor known to be harmless."""
     if isinstance(value, _Part):
-        yield from value.unknown_fields()
-    elif isinstance(value, tuple | dict):
+        for name, extra in (value.model_extra or {}).items():
+            if _without_line(extra) not in ("", [], {}) and not _HARMLESS_FIELDS.fullmatch(name):
+                yield name
+        value = vars(value)
+    if isinstance(value, tuple | dict):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from _unknown_fields(each)
+            yield from unknown_fields(each)
 
 
 class RangerResource(_Part):
@@ -142,7 +138,7 @@ class RangerPolicy(_Part):
     @cached_property
     def fault(self) -> str | None:
         """What is not understood about the policy, and so may be a restriction."""
-        if field := next(self.unknown_fields(), None):
+        if field := next(unknown_fields(self), None):
             return f"its field {field} is not known to be harmless"
         denials = self.deny_policy_items + self.allow_exceptions
         by_type = (self.policy_items + denials, self.data_mask_policy_items, self.row_filter_policy_items)

@@ -6,6 +6,7 @@ Macros become functions of the caller, whose values are bound where Ranger would
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from itertools import product
 
 from sqlglot import Token, TokenType, exp
 
@@ -74,8 +75,9 @@ def write_restrictions(section: Section, scopes: list[Scope], draft: Draft, ware
         if reason and _items(scope):
             draft.refuse(scope.policy.line, f"{scope.policy.name}: {reason}", scope.patterns)
         elif _items(scope):
-            for target in _targets(section, scope):
-                by_target[target].append(scope)
+            columns = [(column,) for column in scope.columns or (ANY,)] if section == "masks" else [()]
+            for table, column in product(scope.tables, columns):
+                by_target[(*table, *column)].append(scope)
     wild = [target for target in by_target if any(ANY in part for part in target)]
     for target, own in by_target.items():
         others = [each for each in wild if each != target and overlap(each, target)]
@@ -90,12 +92,6 @@ def write_restrictions(section: Section, scopes: list[Scope], draft: Draft, ware
 
 def _looseness(target: Name) -> tuple[int, int]:
     return sum(ANY in part for part in target), target.count(ANY)
-
-
-def _targets(section: Section, scope: Scope) -> list[Name]:
-    if section == "row_filters":
-        return list(scope.tables)
-    return [(*table, column) for table in scope.tables for column in scope.columns or (ANY,)]
 
 
 def _items(scope: Scope) -> list[Item]:
@@ -116,9 +112,9 @@ def _write(
                 raise Untranslatable("a Hive policy and a Trino policy both apply; import one service")
             sql = _expression(item, target, dialect, warehouse)
             draft.check(sql, dialect)
-            for tag in _tags_read(sql, dialect):
+            for tag in {each.expressions[0].name for each in _calls(sql, dialect, "user_tag", "user_has_tag")}:
                 draft.note(line, f"{name} reads the caller's tag {tag}; set it under `users`, or from a claim")
-            if _reads_roles(sql, dialect):
+            if _calls(sql, dialect, "is_role_in_session"):  # What the macro for their groups comes to.
                 draft.note(line, f"{name} lists the caller's groups; here their roles match as well")
             if EVERYONE in item.subjects:
                 otherwise = sql
@@ -156,12 +152,6 @@ def _expression(item: Item, target: Name, dialect: Dialect, warehouse: str | Non
     return known
 
 
-def _own_sql(sql: str, target: Name, dialect: Dialect, warehouse: str | None) -> str:
-    """An author's SQL with its macros replaced and its mapping tables named in full."""
-    sql = _without_macros(sql, dialect, is_filter=len(target) == 3)
-    return edited(sql, _table_edits(sql, target, dialect, warehouse))
-
-
 def _table_edits(sql: str, target: Name, dialect: Dialect, warehouse: str | None) -> Iterator[Edit]:
     for table in mapping_tables(parse(sql, dialect)):
         parts = [part.name.lower() for part in table.parts]
@@ -172,8 +162,9 @@ def _table_edits(sql: str, target: Name, dialect: Dialect, warehouse: str | None
         yield replacing(table.parts, ".".join(quote_name(part, dialect) for part in (*kept, *rest)))
 
 
-def _without_macros(sql: str, dialect: Dialect, *, is_filter: bool) -> str:
-    """An author's SQL with its macros replaced."""
+def _own_sql(sql: str, target: Name, dialect: Dialect, warehouse: str | None) -> str:
+    """An author's SQL with its macros replaced and its mapping tables named in full."""
+    is_filter = len(target) == 3
     if "iceveil_macro_" in sql:
         raise Untranslatable("it has the text iceveil_macro_, which the importer reserves")
     # Macros go first: one may hold quotes of its own.
@@ -187,17 +178,8 @@ def _without_macros(sql: str, dialect: Dialect, *, is_filter: bool) -> str:
     sql = tidy(edited(sql, edits).replace("{col}", "val"), dialect)
     if re.search(r"\{type\}|iceveil_macro_", sql):
         raise Untranslatable("it has a macro in a place where iceveil cannot fill it in")
-    return _guarded(sql, dialect, is_filter)
-
-
-def _tags_read(sql: str, dialect: Dialect) -> set[str]:
-    """The names of the caller's tags that an expression reads."""
-    return {each.expressions[0].name for each in _calls(sql, dialect, "user_tag", "user_has_tag")}
-
-
-def _reads_roles(sql: str, dialect: Dialect) -> bool:
-    """Whether an expression tests the caller's roles, as the macro for their groups comes to."""
-    return bool(_calls(sql, dialect, "is_role_in_session"))
+    sql = _guarded(sql, dialect, is_filter)
+    return edited(sql, _table_edits(sql, target, dialect, warehouse))
 
 
 def _calls(sql: str, dialect: Dialect, *names: str) -> list[exp.Anonymous]:

@@ -1,31 +1,34 @@
-"""Compiles a folded expression, bound to field ids, to a Polars expression."""
+"""Compiles a folded expression, bound to field ids, for Polars, and applies masks at any depth of a column."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import polars as pl
-from pyiceberg.types import BooleanType, IcebergType, NestedField, StructType
+import pyarrow as pa
+from pyiceberg.types import BooleanType, IcebergType, ListType, MapType, NestedField, StructType
 
-from iceveil.policy.polars.casts import cast, convert, fit, is_untyped_null
-from iceveil.policy.polars.functions import FUNCTIONS, KEYED
+from iceveil.policy.field_history import find_field, inner_fields
+from iceveil.policy.polars.functions import arithmetic, boolean, logic, masks, text, vendor
 from iceveil.policy.polars.functions.logic import comparable
-from iceveil.policy.polars.functions.signature import boolean
+from iceveil.policy.polars.functions.masks import KEYED
 from iceveil.policy.polars.output_size import check_growth
 from iceveil.policy.polars.typed import (
     Typed,
     any_failed,
+    cast,
     column,
     constant,
+    convert,
     dtype,
+    fit,
+    is_untyped_null,
     looks_like_pattern,
     make_struct,
     polars_errors,
     struct_field,
 )
-from iceveil.policy.schema.field_history import find_field
 from iceveil.policy.tree import (
-    UNPLACED,
     Call,
     Fault,
     Field,
@@ -34,13 +37,15 @@ from iceveil.policy.tree import (
     Member,
     Node,
     PolicyError,
+    Value,
     arguments,
     bottom_up,
-    walk,
+    fields_read,
+    public_name,
 )
 
-Reader = Callable[[Node], Typed]
-"""Gives the value of a column or of `val`."""
+FUNCTIONS = logic.FUNCTIONS | arithmetic.FUNCTIONS | text.FUNCTIONS | masks.FUNCTIONS | vendor.FUNCTIONS
+"""Every SQL operator and function, defined once for type checks, constant folding and reads alike."""
 # Polars hashes a list anew for each batch of rows. From here on, a search in sorted keys is quicker and copies nothing.
 _MANY_KEYS = 100_000
 # Polars operations. A smaller part costs less to repeat than to name, so a simple policy has no temporary columns.
@@ -50,26 +55,57 @@ _Named = tuple[str, pl.Expr, list[str]]
 """A name, its expression, and the earlier ones that are not needed after it."""
 
 
-class Subexpressions:
-    """The temporary columns that hold the large parts of expressions over one frame.
+class Frame:
+    """Compiles expressions over a table's top-level columns. Pass a result to `standalone` before running it."""
 
-    Polars expands an expression that is used twice into two copies, and most functions here use an argument several
-    times. Nested, that would take exponential time and memory.
-    """
-
-    def __init__(self, columns: Collection[str]) -> None:
-        self._columns = columns
-        self._prefix = "part"
-        while any(name.startswith(self._prefix) for name in columns):
-            self._prefix += "_"
+    def __init__(self, fields: Sequence[NestedField], hash_key: str | None) -> None:
+        self.fields = fields
+        self.hash_key = hash_key
+        self.columns = {field.name: field.field_type for field in fields}
         self._named: dict[str, pl.Expr] = {}
+        self._prefix = "part"
+        while any(name.startswith(self._prefix) for name in self.columns):
+            self._prefix += "_"
 
-    def share(self, value: Typed) -> Typed:
-        """The same value, in a form that is cheap to use many times."""
-        fails_if_null = None if value.fails_if_null is None else self._small(value.fails_if_null)
-        return replace(value, expr=self._small(value.expr), fails_if_null=fails_if_null)
+    def given(self, node: Node) -> dict[int, Typed]:
+        """The parts of the node that are computed elsewhere, by their `id`."""
+        return {}
+
+    def compile(self, node: Node, value: Typed | None = None) -> Typed:
+        """Compile an expression, or raise `PolicyError`. `value` is what `val` stands for in a mask."""
+        check_growth(node)
+        with polars_errors():
+            compiled = self.given(node)
+            for part in bottom_up(node, skip=compiled):
+                result = self._compile_part(part, [compiled[id(each)] for each in arguments(part)], value)
+                if part is not node and result.literal is None:
+                    fails_if_null = None if result.fails_if_null is None else self._small(result.fails_if_null)
+                    result = replace(result, expr=self._small(result.expr), fails_if_null=fails_if_null)
+                compiled[id(part)] = result
+        return compiled[id(node)]
+
+    def _compile_part(self, node: Node, operands: list[Typed], value: Typed | None) -> Typed:
+        match node:
+            case Literal():
+                return constant(node)
+            case Field():
+                return self.read(node)
+            case Call(name):
+                return apply(name, operands, self.hash_key)
+            case Member() | Lookup():
+                return _look_up(node, operands)
+            case Fault(message):
+                raise PolicyError(message)
+        if value is None:
+            raise PolicyError("only a mask has a val")
+        return value
 
     def _small(self, expr: pl.Expr) -> pl.Expr:
+        """The expression or, if it is large, a temporary column that holds it.
+
+        Polars expands an expression that is used twice into two copies, and most functions here use an argument
+        several times. Nested, that would take exponential time and memory.
+        """
         parts = [expr]
         for part in parts:
             parts += part.meta.pop()
@@ -78,50 +114,6 @@ class Subexpressions:
                 self._named[name] = expr
                 return pl.col(name)
         return expr
-
-    def standalone(self, expr: pl.Expr, dtype: pl.DataType) -> pl.Expr:
-        """An expression that reads only the frame's own columns, and computes the subexpressions that it needs."""
-        needed = set(expr.meta.root_names())
-        plan: list[_Named] = []
-        for name, part in reversed(self._named.items()):
-            if name in needed:
-                last_read = set(part.meta.root_names()) - needed
-                needed |= last_read
-                plan.append((name, part, [each for each in last_read if each in self._named]))
-        if not plan:
-            return expr
-        inputs = columns_read([expr, *(part for _, part, _ in plan)], self._columns)
-        # Polars' own way to name a part, struct.with_fields, takes minutes to plan a few hundred.
-        run = partial(_run, inputs, plan[::-1], expr)
-        return pl.map_batches([*map(column, inputs)] or [pl.lit(None)], run, dtype, is_elementwise=True)
-
-
-class Frame:
-    """Compiles expressions over a table's top-level columns. Pass a result to `standalone` before running it."""
-
-    def __init__(self, fields: Sequence[NestedField], hash_key: str | None) -> None:
-        self.fields = fields
-        self.hash_key = hash_key
-        self.columns = {field.name: field.field_type for field in fields}
-        self._subexpressions = Subexpressions(self.columns.keys())
-
-    def given(self, node: Node) -> dict[int, Typed]:
-        """The parts of the node that are computed elsewhere, by their `id`."""
-        return {}
-
-    def compile(self, node: Node, value: Typed | None = None) -> Typed:
-        """Compile an expression. `value` is what `val` stands for in a mask."""
-
-        def read(leaf: Node) -> Typed:
-            if isinstance(leaf, Field):
-                return self.read(leaf)
-            if value is None:
-                raise PolicyError("only a mask has a val")
-            return value
-
-        check_growth(node)
-        with polars_errors():
-            return _compile_tree(node, self.given(node), read, self._subexpressions, self.hash_key)
 
     def condition(self, node: Node) -> Typed:
         """Compile a row filter, which must be boolean."""
@@ -135,7 +127,7 @@ class Frame:
     def read(self, field: Field) -> Typed:
         """The expression that reads a field, at any depth of structs."""
         path = find_field(self.fields, field.id)
-        if path is None:
+        if not path:
             raise PolicyError("a column that it reads is not in this snapshot's schema")
         expr, type_ = column(path[0][1].name), path[0][1].field_type
         for position, inner in path[1:]:
@@ -145,40 +137,26 @@ class Frame:
         return cast(Typed(expr, type_, adds_nulls=True), field.type or type_)
 
     def standalone(self, value: Typed) -> pl.Expr:
-        """The Polars expression for a compiled value, with the subexpressions that it needs."""
-        return self._subexpressions.standalone(value.expr, dtype(value.type))
+        """An expression that reads only the frame's own columns, and computes the temporary ones that it needs."""
+        needed = set(value.expr.meta.root_names())
+        plan: list[_Named] = []
+        for name, part in reversed(self._named.items()):
+            if name in needed:
+                last_read = set(part.meta.root_names()) - needed
+                needed |= last_read
+                plan.append((name, part, [each for each in last_read if each in self._named]))
+        if not plan:
+            return value.expr
+        inputs = columns_read([value.expr, *(part for _, part, _ in plan)], self.columns)
+        # Polars' own way to name a part, struct.with_fields, takes minutes to plan a few hundred.
+        run = partial(_run, inputs, plan[::-1], value.expr)
+        return pl.map_batches([*map(column, inputs)] or [pl.lit(None)], run, dtype(value.type), is_elementwise=True)
 
     def validate(self, value: Typed) -> None:
         """Have Polars check the expression now, rather than in the middle of a build."""
         with polars_errors():
             empty = pl.DataFrame(schema={name: dtype(type_) for name, type_ in self.columns.items()})
             empty.select(self.standalone(value))
-
-
-def fields_read(*nodes: Node) -> set[int]:
-    """The ids that bound expressions read."""
-    return {part.id for node in nodes for part in walk(node) if isinstance(part, Field)}
-
-
-def _compile_tree(
-    node: Node, given: dict[int, Typed], read: Reader, subexpressions: Subexpressions, hash_key: str | None
-) -> Typed:
-    """Raises PolicyError if the types do not fit."""
-    compiled = dict(given)
-    for part in bottom_up(node, skip=given):
-        value = _compile_part(part, [compiled[id(each)] for each in arguments(part)], read, hash_key)
-        compiled[id(part)] = value if part is node or value.literal else subexpressions.share(value)
-    return compiled[id(node)]
-
-
-def _compile_part(node: Node, values: list[Typed], read: Reader, hash_key: str | None) -> Typed:
-    if isinstance(node, Literal):
-        return constant(node)
-    if isinstance(node, Fault):
-        raise PolicyError(node.message)
-    if isinstance(node, Member | Lookup):
-        return _look_up(node, values)
-    return apply(node.name, values, hash_key) if isinstance(node, Call) else read(node)
 
 
 def apply(name: str, arguments: list[Typed], hash_key: str | None = None) -> Typed:
@@ -190,11 +168,6 @@ def apply(name: str, arguments: list[Typed], hash_key: str | None = None) -> Typ
         return function.apply(arguments)
     except PolicyError as error:
         raise PolicyError(f"in {public_name(name)}, {error}") from None
-
-
-def public_name(name: str) -> str:
-    """The name of a function or operator as it is written in SQL."""
-    return {"NEGATE": "-", UNPLACED: "="}.get(name) or name.removeprefix("TRINO ").removeprefix("VENDOR ")
 
 
 def _look_up(node: Member | Lookup, arguments: list[Typed]) -> Typed:
@@ -260,3 +233,118 @@ def columns_read(expressions: Iterable[pl.Expr], columns: Iterable[str]) -> tupl
     names = {name for expr in expressions for name in expr.meta.root_names()}
     # Polars does not report a column that `column` had to select by pattern.
     return tuple(name for name in columns if name in names or (expressions and looks_like_pattern(name)))
+
+
+def masked(value: pl.Expr, source: NestedField, masks: Mapping[int, Node], frame: Frame) -> pl.Expr:
+    """The field's value under its masks. They go from the inside out, so that a struct's `val` has its fields'."""
+    type_ = source.field_type
+    if any(find_field(inner_fields(type_), id_) for id_ in masks):
+        if isinstance(type_, ListType | MapType):
+            items, item = ItemFrame(frame, type_), _item_field(type_)
+            changed = Typed(masked(pl.col(item.name), item, masks, items), item.field_type)
+            value = items.replace_items(value, changed, type_)
+        elif isinstance(type_, StructType):
+            inside = enumerate(type_.fields)
+            value = _rebuilt(value, {f.name: masked(struct_field(value, type_, i), f, masks, frame) for i, f in inside})
+    if source.field_id not in masks:
+        return value
+    return frame.mask(masks[source.field_id], Typed(value, type_)).expr
+
+
+def without_hidden(value: pl.Expr, source: IcebergType, shown: IcebergType, frame: Frame) -> pl.Expr:
+    """The value with only the fields that the type `shown` has."""
+    if _field_count(source) == _field_count(shown):
+        return value
+    if isinstance(source, StructType):
+        left = {each.field_id: each.field_type for each in inner_fields(shown)}
+        fields = {
+            each.name: without_hidden(struct_field(value, source, i), each.field_type, left[each.field_id], frame)
+            for i, each in enumerate(source.fields)
+            if each.field_id in left
+        }
+        return _rebuilt(value, fields)
+    assert isinstance(source, ListType | MapType)
+    assert isinstance(shown, ListType | MapType)
+    items, item, left_type = ItemFrame(frame, source), _item_field(source), _item_field(shown).field_type
+    narrowed = Typed(without_hidden(pl.col(item.name), item.field_type, left_type, items), left_type)
+    return items.replace_items(value, narrowed, shown)
+
+
+def _field_count(type_: IcebergType) -> int:
+    return sum(1 + _field_count(each.field_type) for each in inner_fields(type_))
+
+
+def _rebuilt(struct: pl.Expr, fields: dict[str, pl.Expr]) -> pl.Expr:
+    return pl.when(struct.is_not_null()).then(make_struct(fields))
+
+
+class ItemFrame(Frame):
+    """A frame with a row for each element of a list, or for each entry of a map.
+
+    What does not depend on the item is computed once in the frame around it, and repeated for each item.
+    """
+
+    def __init__(self, outer: Frame, type_: ListType | MapType) -> None:
+        super().__init__(inner_fields(type_), outer.hash_key)
+        self._outer = outer
+        self._repeated: dict[str, Typed] = {}
+
+    def given(self, node: Node) -> dict[int, Typed]:
+        """The largest parts of the node that do not depend on the item."""
+        own: set[int] = set()
+        outer: dict[int, Node] = {id(node): node}
+        for part in bottom_up(node):
+            inner = arguments(part)
+            is_own = isinstance(part, Value) or (
+                not inner and any(find_field(self.fields, i) for i in fields_read(part))
+            )
+            if is_own or any(id(each) in own for each in inner):
+                own.add(id(part))
+                outer |= {id(each): each for each in inner}
+        return {id_: self._from_outer(self._outer.compile(part)) for id_, part in outer.items() if id_ not in own}
+
+    def _from_outer(self, value: Typed) -> Typed:
+        if value.literal is not None:
+            return value
+        fails = None if value.fails_if_null is None else self._repeat(Typed(value.fails_if_null, BooleanType()))
+        return replace(value, expr=self._repeat(value), fails_if_null=fails)
+
+    def _repeat(self, value: Typed) -> pl.Expr:
+        self._outer.validate(value)
+        name = f"outer{len(self._repeated)}"
+        self._repeated[name] = value
+        self.columns[name] = value.type
+        return pl.col(name)
+
+    def replace_items(self, collection: pl.Expr, item: Typed, result: ListType | MapType) -> pl.Expr:
+        """The collection with `item` in place of each element of a list, or of each value of a map."""
+        expr = self.standalone(item)
+        names = columns_read([expr], self._repeated)
+        inputs = [collection, *(self._outer.standalone(self._repeated[name]) for name in names)]
+        inputs = [each.alias(str(i)) for i, each in enumerate(inputs)]
+        run = partial(_replace_items, names, expr, dtype(result))
+        return pl.map_batches(inputs, run, dtype(result), is_elementwise=True)
+
+
+def _item_field(type_: ListType | MapType) -> NestedField:
+    """A list's element, or a map's value."""
+    return inner_fields(type_)[-1]
+
+
+def _replace_items(names: Sequence[str], item: pl.Expr, result: pl.DataType, inputs: Sequence[pl.Series]) -> pl.Series:
+    # A constant arrives as one row.
+    height = next((len(each) for each in inputs if len(each) != 1), 1)
+    collection, *outer = (each if len(each) == height else each.new_from_index(0, height) for each in inputs)
+    is_map = isinstance(result, pl.Map)
+    lists = (collection.map.entries() if is_map else collection).rechunk()
+    lengths = lists.list.len().fill_null(0).cast(pl.Int64)
+    flat = lists.explode(empty_as_null=False, keep_nulls=False)
+    items = flat.struct.unnest() if is_map else flat.to_frame("element")
+    if outer:
+        rows = pl.int_range(height, eager=True).repeat_by(lengths).explode(empty_as_null=False)
+        items = items.with_columns(each.gather(rows).alias(name) for name, each in zip(names, outer, strict=True))
+    items = items.with_columns(value=item)
+    values = items.select("key", "value").to_struct() if is_map else items["value"]
+    offsets = pl.concat([pl.Series([0]), lengths.cum_sum()], rechunk=True).to_arrow()
+    rebuilt = pl.Series(pa.LargeListArray.from_arrays(offsets, values.to_arrow(), mask=lists.is_null().to_arrow()))
+    return rebuilt.list.to_map() if is_map else rebuilt

@@ -13,7 +13,6 @@ from typing import Any, TypeGuard
 import polars as pl
 from pyiceberg import types as t
 
-from iceveil.policy.polars.functions import vendor
 from iceveil.policy.polars.functions.text import MOST_REPEATS
 from iceveil.policy.tree import (
     MAX_DIGITS,
@@ -28,6 +27,7 @@ from iceveil.policy.tree import (
     PolicyError,
     Value,
     bottom_up,
+    public_name,
 )
 
 VARIABLE_LENGTH = (t.StringType, t.BinaryType)
@@ -106,7 +106,7 @@ def check_growth(node: Node) -> None:
     for part in bottom_up(node):
         if not isinstance(part, Call) or (size := sizes[id(part)]) is None:
             continue
-        name = part.name.removeprefix("TRINO ").removeprefix("VENDOR ")
+        name = public_name(part.name)
         if size.constant > _MOST_BYTES:
             raise PolicyError(f"{name} could give more than {_MOST_BYTES:,} bytes for one row; make the text shorter")
         if any(factor > _MOST_GROWTH for factor in size.factors.values()):
@@ -152,10 +152,9 @@ def _size(node: Node, size_of: Callable[[Node], Size]) -> Size:
         return reduce(or_, map(size_of, results))
     if name == "concat":
         return sum(map(size_of, args), Size())
-    if name in vendor.SIZES:
-        constant, growth = vendor.SIZES[name](args)
-        return size_of(args[0]) * growth + Size(constant) if growth else Size(constant)
-    return _text_size(Call(name, args), size_of)
+    if name in _DIGEST_BYTES:
+        return Size(_DIGEST_BYTES[name])
+    return _vendor_size(node, size_of) if name.startswith("VENDOR ") else _text_size(Call(name, args), size_of)
 
 
 def _likely_size(node: Node, size_of: Callable[[Node], Size]) -> Size:
@@ -192,8 +191,6 @@ def _text_size(node: Call, size_of: Callable[[Node], Size]) -> Size:
     match node.name, node.args:
         case "CAST" | "TRY_CAST", (value, Literal(_, target)) if isinstance(target, VARIABLE_LENGTH):
             return size_of(value)
-        case "sha256" | "keyed_hash" | "pseudonym", _:
-            return Size(64)
         case "mask_email", (value,):
             return Size(4) + size_of(value)
         case "mask_to_fixed_value", (value,):
@@ -211,6 +208,20 @@ def _text_size(node: Call, size_of: Callable[[Node], Size]) -> Size:
             return _replaced(node, size_of)
         case "regexp_replace", (value, pattern, *_):
             return _regexp_replaced(size_of(value), _text(pattern).decode(), _replacement(node))
+    return _SCALAR
+
+
+def _vendor_size(node: Call, size_of: Callable[[Node], Size]) -> Size:
+    match public_name(node.name), node.args:
+        case "sha2", (_, bits):
+            return Size(bits.value // 4 if isinstance(bits, Literal) else 128)
+        case "base64", (value,):
+            return size_of(value) * 2 + Size(3)
+        case "mask" | "mask_n" | "translate", (value, *options):
+            # Each character may give way to one from a constant, or from the caller.
+            texts = [each.value if isinstance(each, Literal) else chr(0x10FFFF) for each in options]
+            widths = (len(character.encode()) for text in texts if isinstance(text, str) for character in text)
+            return size_of(value) * max(widths, default=1)
     return _SCALAR
 
 
@@ -284,6 +295,11 @@ def _shortest_match(pattern: str) -> int:
         return 0
 
 
+_DIGEST_BYTES = {
+    **dict.fromkeys(("sha256", "keyed_hash", "pseudonym", "VENDOR mask_hash"), 64),
+    "VENDOR md5": 32,
+    "VENDOR sha1": 40,
+}
 _CHOICES = ("CASE", "coalesce", "greatest", "least")
 # The most bytes that a function gives for each byte of its first argument. The capital of ΐ is three code points.
 _GROWTH: dict[str, Fraction | int] = {
@@ -292,6 +308,8 @@ _GROWTH: dict[str, Fraction | int] = {
     **dict.fromkeys(("element_at", "map_keys", "map_values", "json_value"), 1),
     "json_keep": 3,  # In an array, "0," may become "null,".
     **dict.fromkeys(("VENDOR try", "VENDOR truncate", "VENDOR is_nonzero"), 1),
+    **dict.fromkeys(("VENDOR reverse", "VENDOR regexp_extract", "VENDOR from_hex"), 1),
+    "VENDOR initcap": 3,
     "lower": Fraction(3, 2),
     "upper": 3,
     "to_hex": 2,

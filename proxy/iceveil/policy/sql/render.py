@@ -8,9 +8,7 @@ import polars as pl
 from pyiceberg import types as t
 
 from iceveil.api import Name
-from iceveil.policy.polars.casts import in_calendar
-from iceveil.policy.polars.compiler import public_name
-from iceveil.policy.polars.typed import DATETIMES
+from iceveil.policy.polars.typed import DATETIMES, in_calendar
 from iceveil.policy.tree import (
     TRUE,
     UNPLACED,
@@ -27,6 +25,7 @@ from iceveil.policy.tree import (
     arguments,
     bottom_up,
     operands,
+    public_name,
     with_arguments,
 )
 

@@ -73,7 +73,7 @@ def exists(select: exp.Expr, convert: Convert) -> Node:
     # Only to refuse an aggregate, with which there is always a row.
     for each in (each for each in select.expressions if not isinstance(each, exp.Star)):
         convert(each.unalias())
-    return _look_up(query, query.terms)
+    return _look_up(query)
 
 
 def scalar(select: exp.Expr, convert: Convert) -> Node:
@@ -87,7 +87,7 @@ def scalar(select: exp.Expr, convert: Convert) -> Node:
     ):
         value, aggregate = value.expressions[0], value.name.lower()
     selected = TRUE if aggregate == "count" and isinstance(value, exp.Star) else query.inner(convert(value))
-    found, *others = operands(_look_up(query, query.terms), "OR")
+    found, *others = operands(_look_up(query), "OR")
     if others or not isinstance(found, Exists):
         raise unsupported(select, "a subquery that stands for one value cannot have an OR that reads both tables")
     found = replace(found, selected=(selected,), aggregate=aggregate)
@@ -105,9 +105,9 @@ def in_subquery(value: Node, select: exp.Expr, convert: Convert) -> Node:
     """Convert `value IN (select)`, with SQL's rule that a NULL on either side makes a miss unknown."""
     query = _read(select, convert)
     key = query.inner(convert(_selected(select, "IN needs one selected value; use EXISTS to match on several")))
-    found = _look_up(query, query.terms, pairs=((key, value),))
-    has_null = _look_up(query, query.terms, where=(call("IS NULL", key),))
-    unknown = call("OR", has_null, call("AND", call("IS NULL", value), _look_up(query, query.terms)))
+    found = _look_up(query, pairs=((key, value),))
+    has_null = _look_up(query, where=(call("IS NULL", key),))
+    unknown = call("OR", has_null, call("AND", call("IS NULL", value), _look_up(query)))
     return call("OR", found, call("AND", NULL, unknown))
 
 
@@ -126,7 +126,7 @@ def in_array_agg(value: Node, array: exp.Subquery, convert: Convert) -> Node:
     if len(items) != 1:
         raise unsupported(select, hint)
     key = call(VARIANT, query.inner(convert(items[0])))
-    found = _look_up(query, query.terms, pairs=((key, value),))
+    found = _look_up(query, pairs=((key, value),))
     return call("OR", found, call("AND", NULL, call("IS NULL", value)))
 
 
@@ -153,27 +153,20 @@ def _read(select: exp.Expr, convert: Convert) -> _Query:
     return _Query(Exists(first, TRUE, joined=tuple(joined), aliases=tuple(table.alias for table in tables)), terms)
 
 
-def _look_up(
-    query: _Query, terms: tuple[Node, ...], where: tuple[Node, ...] = (), pairs: tuple[tuple[Node, Node], ...] = ()
-) -> Node:
+def _look_up(query: _Query, where: tuple[Node, ...] = (), pairs: tuple[tuple[Node, Node], ...] = ()) -> Node:
     look_ups = []
-    for alternative in _alternatives(query, terms):
+    for alternative in _alternatives(query, query.terms):
         split = [(term, _correlation(query, term)) for term in alternative]
         own = [_own_term(query, term) for term, pair in split if pair is None]
         correlated = [pair for _, pair in split if pair is not None]
         # Nobody means m.region = region as a comparison of a column with itself.
-        bare_names = sorted(name for key, arg in correlated for name in first_names(arg) - _own_names(query, key))
+        bare = (first_names(arg) - first_names(rewrite(key, query.without_prefix)) for key, arg in correlated)
+        bare_names = tuple(sorted(name for names in bare for name in names))
         keys, args = (tuple(pair[side] for pair in (*pairs, *correlated)) for side in (0, 1))
         look_ups.append(
-            replace(
-                query.source, where=call("AND", TRUE, *where, *own), keys=keys, args=args, bare_names=tuple(bare_names)
-            )
+            replace(query.source, where=call("AND", TRUE, *where, *own), keys=keys, args=args, bare_names=bare_names)
         )
     return call("OR", *look_ups)
-
-
-def _own_names(query: _Query, key: Node) -> set[str]:
-    return first_names(rewrite(key, query.without_prefix))
 
 
 def _alternatives(query: _Query, terms: tuple[Node, ...]) -> list[tuple[Node, ...]]:

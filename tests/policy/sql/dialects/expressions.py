@@ -6,8 +6,8 @@ from decimal import Decimal
 
 import polars as pl
 
-from iceveil.policy.fold.simplify import simplify
 from iceveil.policy.polars.compiler import Frame
+from iceveil.policy.simplify import simplify
 from iceveil.policy.sql import parse
 from iceveil.policy.tree import ColumnReference, Field, rewrite
 from tests.policy.kit import arrow, columns, schema_of

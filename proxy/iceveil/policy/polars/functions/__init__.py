@@ -1,11 +1,105 @@
-"""Defines every SQL operator and function once, for type checks, constant folding and reads alike."""
+"""Declares SQL functions and checks their arguments' types. Each module here has one family's `FUNCTIONS`."""
 
-from iceveil.policy.polars.functions import dates, logic, masks, numbers, text, vendor
-from iceveil.policy.polars.functions.masks import KEYED
-from iceveil.policy.polars.functions.signature import ConstantParameter, Function
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
-FUNCTIONS: dict[str, Function] = {
-    name: function for each in (logic, numbers, text, dates, masks, vendor) for name, function in each.FUNCTIONS.items()
-}
+from pyiceberg import types as t
 
-__all__ = ["FUNCTIONS", "KEYED", "ConstantParameter", "Function"]
+from iceveil.policy.polars.typed import (
+    DATETIMES,
+    INTEGERS,
+    NUMBERS,
+    Typed,
+    cast,
+    coerce,
+    constant,
+    is_untyped_null,
+    type_name,
+)
+from iceveil.policy.tree import NULL, PolicyError
+
+Parameter = Callable[[Typed], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ConstantParameter:
+    """A parameter that may depend on the caller but not on the row. The function gets its Python value."""
+
+    kind: Callable[[Typed], Typed]
+    check: Callable[[Any], Any] = lambda value: value
+
+    def __call__(self, argument: Typed) -> Any:
+        known = self.kind(argument).literal
+        if known is None:
+            raise PolicyError("an argument that must be a constant is not")
+        return self.check(known.value)
+
+
+@dataclass(frozen=True, slots=True)
+class Function:
+    """A SQL function or operator: its parameters, and how to compile a call."""
+
+    build: Callable[..., Typed]
+    parameters: tuple[Parameter, ...]
+    optional: int = 0
+    """How many of the last parameters may be left out."""
+    variadic: bool = False
+    """The last parameter repeats."""
+    strict: bool = True
+    """Any NULL argument makes the result NULL."""
+
+    def takes(self, count: int) -> bool:
+        """Whether it accepts so many arguments."""
+        most = len(self.parameters)
+        return count >= most - self.optional and (self.variadic or count <= most)
+
+    def parameter(self, position: int) -> Parameter:
+        """The parameter that checks the argument at this position."""
+        return self.parameters[min(position, len(self.parameters) - 1)]
+
+    def apply(self, arguments: Sequence[Typed]) -> Typed:
+        """Check the arguments and compile the call."""
+        if self.strict and any(map(is_untyped_null, arguments)):
+            return constant(NULL)
+        return self.build(*(self.parameter(i)(argument) for i, argument in enumerate(arguments)))
+
+
+def anything(value: Typed) -> Typed:
+    """A parameter of any type."""
+    return value
+
+
+def _expect(wanted: str, default: t.IcebergType, *kinds: type) -> Callable[[Typed], Typed]:
+    """A parameter of one of these kinds. A NULL or a string constant is read as the `default` type."""
+
+    def check(value: Typed) -> Typed:
+        value = cast(value, default) if is_untyped_null(value) else coerce(value, default)
+        if not isinstance(value.type, kinds):
+            raise PolicyError(f"expected {wanted}, but got {type_name(value.type)}")
+        return value
+
+    return check
+
+
+def constant_where(kind: Callable[[Typed], Typed], is_valid: Callable[[Any], bool], error: str) -> ConstantParameter:
+    """A constant parameter that takes only some values."""
+
+    def check(value: Any) -> Any:
+        if not is_valid(value):
+            raise PolicyError(error)
+        return value
+
+    return ConstantParameter(kind, check)
+
+
+boolean = _expect("a condition", t.BooleanType(), t.BooleanType)
+string = _expect("a string", t.StringType(), t.StringType)
+integer = _expect("an integer", t.LongType(), *INTEGERS)
+number = _expect("a number", t.DoubleType(), *NUMBERS)
+date_or_timestamp = _expect("a date or timestamp", t.TimestamptzType(), *DATETIMES)
+binary = _expect("bytes", t.BinaryType(), t.BinaryType, t.FixedType)
+a_list = _expect("a list", t.StringType(), t.ListType)
+a_map = _expect("a map", t.StringType(), t.MapType)
+list_or_map = _expect("a list or a map", t.StringType(), t.ListType, t.MapType)
+constant_text, constant_integer = ConstantParameter(string), ConstantParameter(integer)

@@ -8,24 +8,22 @@ from functools import partial
 import polars as pl
 from pyiceberg import types as t
 
-from iceveil.policy.polars.casts import cast, common_type, convert, unify
-from iceveil.policy.polars.functions.signature import (
-    Function,
-    anything,
-    boolean,
-    integer,
-)
+from iceveil.policy.polars.functions import Function, a_list, a_map, anything, boolean, integer, list_or_map
 from iceveil.policy.polars.typed import (
     BOOLEAN,
     FLOATS,
     Typed,
     any_failed,
+    cast,
+    common_type,
+    convert,
     derive,
     dtype,
     evaluate,
     never_null,
     nullable,
     type_name,
+    unify,
 )
 from iceveil.policy.tree import PolicyError
 
@@ -118,18 +116,6 @@ def _try_cast(value: Typed, target: Typed) -> Typed:
 _COMPARISONS = {"=": operator.eq, "<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
 
-def _list(value: Typed) -> Typed:
-    if not isinstance(value.type, t.ListType):
-        raise PolicyError(f"expected a list, but got {type_name(value.type)}")
-    return value
-
-
-def _collection(value: Typed) -> Typed:
-    if not isinstance(value.type, t.ListType | t.MapType):
-        raise PolicyError(f"expected a list or a map, but got {type_name(value.type)}")
-    return value
-
-
 def _comparable_elements(items: Typed, wanted: Typed) -> tuple[Typed, Typed]:
     """The list and the value, converted so that they can be compared. The list fails if an element does."""
     assert isinstance(items.type, t.ListType)
@@ -178,8 +164,7 @@ def _value_at(collection: Typed, type_: t.MapType, key: Typed) -> Typed:
 
 
 def _map_part(value: Typed, *, keys: bool) -> Typed:
-    if not isinstance(value.type, t.MapType):
-        raise PolicyError(f"expected a map, but got {type_name(value.type)}")
+    assert isinstance(value.type, t.MapType)
     part = value.type.key_field if keys else value.type.value_field
     expr = value.expr.map.keys() if keys else value.expr.map.values()
     return derive(expr, t.ListType(part.field_id, part.field_type, part.required), value)
@@ -199,9 +184,9 @@ FUNCTIONS = {
     "coalesce": Function(_coalesce, (anything,), variadic=True, strict=False),
     "greatest": Function(partial(_extreme, greatest=True), (anything,), variadic=True),
     "least": Function(partial(_extreme, greatest=False), (anything,), variadic=True),
-    "array_contains": Function(_array_contains, (_list, anything)),
-    "cardinality": Function(_cardinality, (_collection,)),
-    "element_at": Function(_element_at, (_collection, anything)),
-    "map_keys": Function(partial(_map_part, keys=True), (anything,)),
-    "map_values": Function(partial(_map_part, keys=False), (anything,)),
+    "array_contains": Function(_array_contains, (a_list, anything)),
+    "cardinality": Function(_cardinality, (list_or_map,)),
+    "element_at": Function(_element_at, (list_or_map, anything)),
+    "map_keys": Function(partial(_map_part, keys=True), (a_map,)),
+    "map_values": Function(partial(_map_part, keys=False), (a_map,)),
 }

@@ -12,24 +12,9 @@ import pyarrow as pa
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from pyiceberg import types as t
 
-from iceveil.policy.polars.functions.dates import truncate
-from iceveil.policy.polars.functions.signature import (
-    Function,
-    anything,
-    constant_text,
-    date_or_timestamp,
-    string,
-)
-from iceveil.policy.polars.typed import (
-    BYTES,
-    INTEGERS,
-    STRING,
-    Typed,
-    derive,
-    dtype,
-    make_struct,
-    type_name,
-)
+from iceveil.policy.polars.functions import Function, anything, constant_text, date_or_timestamp, string
+from iceveil.policy.polars.functions.arithmetic import date_trunc
+from iceveil.policy.polars.typed import BYTES, INTEGERS, STRING, Typed, derive, dtype, make_struct, type_name
 from iceveil.policy.tree import PolicyError
 
 # The time goes into each match, so common runs come first and are replaced at once.
@@ -164,8 +149,8 @@ FUNCTIONS = {
     "show_last_4": Function(_show_last_4, (string,)),
     "mask_email": Function(_mask_email, (string,)),
     "mask_to_fixed_value": Function(_mask_to_fixed_value, (anything,), strict=False),
-    "truncate_to_year": Function(partial(truncate, "year"), (date_or_timestamp,)),
-    "truncate_to_month": Function(partial(truncate, "month"), (date_or_timestamp,)),
+    "truncate_to_year": Function(partial(date_trunc, "year"), (date_or_timestamp,)),
+    "truncate_to_month": Function(partial(date_trunc, "month"), (date_or_timestamp,)),
     "sha256": Function(_hash, (anything,)),
     "keyed_hash": Function(_needs_key, (anything,)),
     "pseudonym": Function(_needs_key, (anything, constant_text), optional=1),

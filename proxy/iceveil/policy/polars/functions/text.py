@@ -10,11 +10,12 @@ import orjson
 import polars as pl
 from pyiceberg import types as t
 
-from iceveil.policy.polars.functions.signature import (
+from iceveil.policy.polars.functions import (
     ConstantParameter,
     Function,
     binary,
     constant_text,
+    constant_where,
     integer,
     string,
 )
@@ -58,12 +59,8 @@ def _substring(text: Typed, start: Typed, length: Typed | None = None) -> Typed:
     return derive(result, STRING, *filter(None, (text, start, length)), can_fail=start.literal is None)
 
 
-def _left(text: Typed, count: Typed) -> Typed:
-    return derive(text.expr.str.head(_count(count).clip(0)), STRING, text, count)
-
-
-def _right(text: Typed, count: Typed) -> Typed:
-    return derive(text.expr.str.tail(_count(count).clip(0)), STRING, text, count)
+def _end(method: str, text: Typed, count: Typed) -> Typed:
+    return derive(getattr(text.expr.str, method)(_count(count).clip(0)), STRING, text, count)
 
 
 def _position(text: pl.Expr, part: pl.Expr) -> pl.Expr:
@@ -153,26 +150,10 @@ def _regex(pattern: str) -> str:
     return pattern
 
 
-def _one_character(text: str) -> str:
-    if len(text) != 1:
-        raise PolicyError("expected exactly one character")
-    return text
-
-
-def _separator(text: str) -> str:
-    if not text:
-        raise PolicyError("the separator is empty")
-    return text
-
-
-def _part_number(position: int) -> int:
-    if not 0 < abs(position) < _LONGEST:
-        raise PolicyError("parts are numbered from 1, or from -1 at the end")
-    return position
-
-
-_CHARACTER, _PATTERN = ConstantParameter(string, _one_character), ConstantParameter(string, _regex)
-_SPLIT = (string, ConstantParameter(string, _separator), ConstantParameter(integer, _part_number))
+_PATTERN = ConstantParameter(string, _regex)
+_CHARACTER = constant_where(string, lambda text: len(text) == 1, "expected exactly one character")
+_PART = constant_where(integer, lambda n: 0 < abs(n) < _LONGEST, "parts are numbered from 1, or from -1 at the end")
+_SPLIT = (string, constant_where(string, bool, "the separator is empty"), _PART)
 _TRIMS = {"trim": "strip_chars", "ltrim": "strip_chars_start", "rtrim": "strip_chars_end"}
 
 
@@ -259,8 +240,8 @@ FUNCTIONS = {
     "to_utf8": _simple(lambda text: text.cast(pl.Binary), t.BinaryType()),
     "to_hex": Function(lambda data: derive(data.expr.bin.encode("hex").str.to_uppercase(), STRING, data), (binary,)),
     "substring": Function(_substring, (string, integer, integer), optional=1),
-    "left": Function(_left, (string, integer)),
-    "right": Function(_right, (string, integer)),
+    "left": Function(partial(_end, "head"), (string, integer)),
+    "right": Function(partial(_end, "tail"), (string, integer)),
     **{name: Function(partial(_trim, method), (string, constant_text), optional=1) for name, method in _TRIMS.items()},
     "concat": Function(_concat, (string,), variadic=True),
     "replace": Function(_replace, (string, constant_text, constant_text), optional=1),

@@ -7,11 +7,10 @@ import polars as pl
 import polars_hash
 from pyiceberg import types as t
 
-from iceveil.policy.polars.casts import big, cast, from_units, in_calendar, scale_of, to_units, whole_digits
-from iceveil.policy.polars.functions import dates, numbers
-from iceveil.policy.polars.functions.signature import (
+from iceveil.policy.polars.functions import (
     Function,
     anything,
+    arithmetic,
     binary,
     constant_integer,
     constant_text,
@@ -27,17 +26,23 @@ from iceveil.policy.polars.typed import (
     NUMBERS,
     STRING,
     Typed,
+    big,
     build_struct,
+    cast,
     derive,
     dtype,
+    from_units,
+    in_calendar,
     never_null,
     nullable,
+    scale_of,
+    to_units,
     type_name,
+    whole_digits,
 )
-from iceveil.policy.tree import MAX_DIGITS, NAMED_STRUCT, VARIANT, Literal, Node, PolicyError
+from iceveil.policy.tree import MAX_DIGITS, NAMED_STRUCT, VARIANT, PolicyError
 
 _MONTHS = {"year": 12, "quarter": 3, "month": 1}
-_SECONDS = {"week": 7 * 86400, "day": 86400, "hour": 3600, "minute": 60, "second": 1}
 _LEAST_SCALE = 6
 _SPARK_SEED = 42
 _WORD = 2**32
@@ -55,7 +60,7 @@ def _decimal_quotient(a: Typed, b: Typed, scale: int) -> Typed:
 
 def _divide_as_snowflake(a: Typed, b: Typed) -> Typed:
     if not (isinstance(a.type, EXACT) and isinstance(b.type, EXACT)):
-        return numbers.FUNCTIONS["/"].build(a, b)
+        return arithmetic.divide(a, b)
     scale = scale_of(a.type)
     return _decimal_quotient(a, b, max(scale, min(scale + _LEAST_SCALE, 12)))
 
@@ -72,7 +77,7 @@ def _precision(value: Typed) -> int:
 def _divide_as_spark(a: Typed, b: Typed) -> Typed:
     types = (a.type, b.type)
     if any(isinstance(each, FLOATS) for each in types) or all(isinstance(each, INTEGERS) for each in types):
-        return numbers.FUNCTIONS["/"].build(a, b)
+        return arithmetic.divide(a, b)
     whole = _precision(a) - scale_of(a.type) + scale_of(b.type)
     scale = min(scale_of(a.type) + _precision(b) + 1, MAX_DIGITS - whole)
     return _decimal_quotient(a, b, max(scale, _LEAST_SCALE))
@@ -108,11 +113,12 @@ def _date_diff(rule: str, unit: str, start: Typed, end: Typed) -> Typed:
     """
     both = [cast(each, t.TimestampType()) for each in (start, end)]
     if rule == "boundaries":
-        both = [dates.truncate(unit, each) for each in both]
+        both = [arithmetic.date_trunc(unit, each) for each in both]
     a, b = (in_calendar(each.expr, each.type) for each in both)
     ticks = b.to_physical() - a.to_physical()
-    if unit in _SECONDS:
-        return derive(ticks.abs() // (_SECONDS[unit] * 10**6) * ticks.sign(), LONG, *both, can_fail=True)
+    if unit not in _MONTHS:
+        _, seconds = arithmetic.UNITS[unit]
+        return derive(ticks.abs() // (seconds * 10**6) * ticks.sign(), LONG, *both, can_fail=True)
     early, late = pl.min_horizontal(a, b), pl.max_horizontal(a, b)
     months = (late.dt.year().cast(pl.Int64) - early.dt.year()) * 12 + late.dt.month() - early.dt.month()
     due = pl.min_horizontal(early.dt.day(), late.dt.days_in_month()) if rule == "clamped" else early.dt.day()
@@ -132,13 +138,9 @@ def _named_struct(*args: Typed) -> Typed:
     return build_struct({constant_text(name): value for name, value in zip(args[::2], args[1::2], strict=True)})
 
 
-def _bytes(value: Typed) -> Typed:
-    """Binary as it is, and anything else as its text."""
-    return value if isinstance(value.type, t.BinaryType | t.FixedType) else cast(value, STRING)
-
-
 def _digest(method: str, value: Typed) -> Typed:
-    data = _bytes(value)
+    """The hex digest of binary as it is, and of anything else as its text."""
+    data = value if isinstance(value.type, t.BinaryType | t.FixedType) else cast(value, STRING)
     is_weak = method in ("md5", "sha1")
     hashes = polars_hash.NonCryptographicHashingNameSpace if is_weak else polars_hash.CryptographicHashingNameSpace
     return derive(getattr(hashes(data.expr), method)(), STRING, data)
@@ -309,22 +311,3 @@ FUNCTIONS = {
     "VENDOR from_hex": Function(_from_hex, (string,)),
     "VENDOR base64": Function(lambda data: derive(data.expr.bin.encode("base64"), STRING, data), (binary,)),
 }
-
-
-def _widest(args: tuple[Node, ...]) -> tuple[int, int]:
-    """Each character may give way to one from a constant, or from the caller."""
-    texts = [arg.value if isinstance(arg, Literal) else chr(0x10FFFF) for arg in args[1:]]
-    return 0, max((len(each.encode()) for text in texts if isinstance(text, str) for each in text), default=1)
-
-
-SIZES: dict[str, Callable[[tuple[Node, ...]], tuple[int, int]]] = {
-    **dict.fromkeys(("VENDOR mask", "VENDOR mask_n", "VENDOR translate"), _widest),
-    **dict.fromkeys(("VENDOR reverse", "VENDOR regexp_extract", "VENDOR from_hex"), lambda args: (0, 1)),
-    "VENDOR md5": lambda args: (32, 0),
-    "VENDOR sha1": lambda args: (40, 0),
-    "VENDOR sha2": lambda args: (args[1].value // 4 if isinstance(args[1], Literal) else 128, 0),
-    "VENDOR mask_hash": lambda args: (64, 0),
-    "VENDOR initcap": lambda args: (0, 3),
-    "VENDOR base64": lambda args: (3, 2),
-}
-"""From a call's arguments, the most bytes that it gives: a constant, and so many for each byte of the first."""

@@ -9,9 +9,9 @@ from pyiceberg import types as t
 from sqlglot.dialects.dialect import Dialect
 
 from iceveil.api import ExpressionError
-from iceveil.policy.fold.simplify import simplify
-from iceveil.policy.polars.functions.dates import PARTS
-from iceveil.policy.sql.calls import checked_call, function_call
+from iceveil.policy.polars.functions.arithmetic import PARTS, UNITS
+from iceveil.policy.simplify import simplify
+from iceveil.policy.sql.parser import checked_call, function_call
 from iceveil.policy.tree import FALSE, NULL, Call, Literal, Node, call, literal, same_value, walk
 
 Translation = Callable[..., Node]
@@ -34,7 +34,6 @@ _GIVE_TEXT = frozenset(
 _WRITTEN = {"LIST": "an array of values", "SPLIT": "split", "GROUPS": "current_groups()"}
 ZERO, ONE, EMPTY = literal(0), literal(1), literal("")
 DATE = t.DateType()
-_UNITS = ("year", "quarter", "month", "week", "day", "hour", "minute", "second")
 _JAVA_FIELDS = {"yyyy": "year", "MM": "month", "dd": "day", "HH": "hour", "mm": "minute", "ss": "second"}
 _A_MONDAY = literal(date(1, 1, 1))
 
@@ -136,7 +135,7 @@ def is_not_null(value: Node) -> Node:
     return call("NOT", call("IS NULL", value))
 
 
-def decode(value: Node, first: Node, result: Node, *rest: Node) -> Node:
+def _decode(value: Node, first: Node, result: Node, *rest: Node) -> Node:
     """A CASE in which NULL matches NULL."""
     pairs = (first, result, *rest)
     branches = [
@@ -203,8 +202,8 @@ def unit(node: Node, synonyms: Mapping[str, str]) -> Node:
     """The name of a unit of time, in iceveil's spelling."""
     written = text_constant(node, "a unit").lower()
     name = synonyms.get(written, written.removesuffix("s"))
-    if name not in _UNITS:
-        raise ExpressionError(f"the unit {written} is not supported; use one of {', '.join(_UNITS)}")
+    if name not in UNITS:
+        raise ExpressionError(f"the unit {written} is not supported; use one of {', '.join(UNITS)}")
     return literal(name)
 
 
@@ -286,7 +285,7 @@ FUNCTIONS: dict[str, Translation] = {
 }
 """What Snowflake, Databricks and Hive all have, with one meaning."""
 NULL_TESTS: dict[str, Translation] = {
-    "decode": decode,
+    "decode": _decode,
     "equal_null": same_value,
     "ifnull": own("ifnull"),
     "nvl2": lambda value, present, missing: call("CASE", call("IS NULL", value), missing, present),

@@ -8,8 +8,8 @@ from re import _parser as regex_parser  # type: ignore[attr-defined]
 import polars as pl
 
 from iceveil.api import ExpressionError
-from iceveil.policy.sql.calls import checked_call
 from iceveil.policy.sql.dialects.common import text_constant
+from iceveil.policy.sql.parser import checked_call
 from iceveil.policy.tree import Node, call, literal
 
 _TOKEN = re.compile(r"\\Q.*?(?:\\E|\Z)|\\[pP]\{\w+\}|\\.|\[:\^?[a-z]+:\]|\[\^?\]?|\(\?[a-zA-Z-]+[:)]|[*+?}]\+|.", re.S)

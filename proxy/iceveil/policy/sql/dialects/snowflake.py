@@ -7,8 +7,6 @@ import polars as pl
 from pyiceberg import types as t
 
 from iceveil.api import ExpressionError
-from iceveil.policy.fold.caller_context import ACCOUNT_TAG
-from iceveil.policy.sql.calls import checked_call
 from iceveil.policy.sql.dialects import common, regex
 from iceveil.policy.sql.dialects.common import (
     DATE,
@@ -26,7 +24,8 @@ from iceveil.policy.sql.dialects.common import (
     vendors,
 )
 from iceveil.policy.sql.grammar import SnowflakeSql
-from iceveil.policy.tree import MAX_DIGITS, NULL, VARIANT, Call, Node, call, literal, null_if
+from iceveil.policy.sql.parser import checked_call
+from iceveil.policy.tree import ACCOUNT_TAG, MAX_DIGITS, NULL, VARIANT, Call, Node, call, literal, null_if
 
 _SYNONYMS = {
     "year": "y yy yyy yyyy yr yrs",
@@ -41,6 +40,7 @@ _SYNONYMS = {
 _unit = partial(common.unit, synonyms={word: unit for unit, words in _SYNONYMS.items() for word in words.split()})
 _FIELDS = {"YYYY": "year", "MM": "month", "DD": "day", "HH24": "hour", "MI": "minute", "SS": "second"}
 _WORD_SEPARATORS = literal(r"\s" + pl.escape_regex('!?@"^#$&~_,.:;+-*%/|\\[](){}<>'))
+_divide = vendors("divide_rounded")
 _CASE_SENSITIVE, _SHA_256, _ALL_DIGITS = literal("c"), literal(256), literal(MAX_DIGITS)
 
 
@@ -130,10 +130,6 @@ def _array_contains(value: Node, items: Node) -> Node:
     listed = {"LIST": items.args, "SPLIT": (EMPTY,)}.get(items.name, (items,)) if isinstance(items, Call) else (items,)
     found = common.contains(items, call(VARIANT, value, *listed))
     return call("CASE", common.can_search(items, value), common.or_false(found), NULL)
-
-
-def _divide(a: Node, b: Node) -> Node:
-    return call("VENDOR divide_rounded", a, b)
 
 
 def _caster(target: t.IcebergType, is_try: bool = False) -> Translation:

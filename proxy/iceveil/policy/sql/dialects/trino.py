@@ -5,11 +5,11 @@ from functools import partial
 
 from pyiceberg import types as t
 
-from iceveil.policy.fold.simplify import simplify
-from iceveil.policy.sql.calls import checked_call
+from iceveil.policy.simplify import simplify
 from iceveil.policy.sql.dialects import common, regex
 from iceveil.policy.sql.dialects.common import EMPTY, ZERO, Translation, Vendor, cast, integer_constant, own, vendors
 from iceveil.policy.sql.grammar import PolicySql
+from iceveil.policy.sql.parser import checked_call
 from iceveil.policy.tree import NULL, Call, Literal, Node, call, literal
 
 _unit = partial(common.unit, synonyms={})

@@ -2,7 +2,7 @@ import pytest
 
 from iceveil.api import Refusal
 from iceveil.policy import check_schema_change
-from iceveil.policy.schema.changes import check_mapping_change
+from iceveil.policy.schema_changes import check_mapping_change
 from iceveil.policy.sql import parse
 from iceveil.policy.tree import Exists, walk
 from tests.policy.kit import columns, field, hide, mask, row_filter, struct, table_of

@@ -1,5 +1,9 @@
-"""Maps column names to the field ids that have had them, and to their types, over all of a table's schemas."""
+"""Maps column names to the field ids that have had them, and to their types, over all of a table's schemas.
 
+A restriction chooses its fields by name, by pattern, by the catalog's tags or by exclusion.
+"""
+
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
@@ -9,7 +13,23 @@ from typing import Any
 from pyiceberg import types as t
 from pyiceberg.types import IcebergType, ListType, MapType, NestedField, StructType
 
-from iceveil.api import Json, Name, SchemaField, Table, child_fields, fold_case, format_name, walk_fields
+from iceveil.api import (
+    CatalogTagged,
+    ColumnPattern,
+    ColumnSelector,
+    Json,
+    Name,
+    Pattern,
+    Restriction,
+    SchemaField,
+    Table,
+    Unavailable,
+    child_fields,
+    fold_case,
+    format_name,
+    parse_name,
+    walk_fields,
+)
 from iceveil.opaque import is_opaque
 from iceveil.policy.tree import Field, PolicyError
 
@@ -17,6 +37,9 @@ ROOT = -1
 _NO_LABELS: Mapping[int, Json] = {}
 _WIDER = {(t.IntegerType, t.LongType), (t.FloatType, t.DoubleType), (t.DateType, t.TimestampType)}
 _DEFAULTS = ("initial-default", "write-default")
+_DOC_TAG = re.compile(r"#(\w+(?:[-.:/]\w+)*)")
+_FALSE = frozenset({"false", "no"})
+_TRUE = frozenset({"true", "yes", ""})
 
 
 def without_opaque(type_: Json | str) -> Json | str | None:
@@ -197,14 +220,14 @@ def inner_fields(type_: IcebergType) -> tuple[NestedField, ...]:
     return type_.fields if isinstance(type_, StructType) else ()
 
 
-def find_field(fields: Sequence[NestedField], field_id: int) -> list[tuple[int, NestedField]] | None:
-    """The path to a field id, as the position and field at each level."""
+def find_field(fields: Sequence[NestedField], field_id: int) -> list[tuple[int, NestedField]]:
+    """The path to a field id, as the position and field at each level. Empty if there is no such field."""
     for position, field in enumerate(fields):
         if field.field_id == field_id:
             return [(position, field)]
         if rest := find_field(inner_fields(field.field_type), field_id):
             return [(position, field), *rest]
-    return None
+    return []
 
 
 def promoted_types(columns: FieldHistory, field_ids: Iterable[int]) -> dict[int, t.IcebergType]:
@@ -246,3 +269,72 @@ def _is_promotion(old: t.IcebergType, new: t.IcebergType) -> bool:
     if isinstance(old, t.DecimalType) and isinstance(new, t.DecimalType):
         return old.scale == new.scale and old.precision < new.precision
     return (type(old), type(new)) in _WIDER
+
+
+def attached_ids(restriction: Restriction, columns: FieldHistory) -> list[int]:
+    """The fields that a mask or hidden column is attached to. A row filter has none."""
+    if restriction.selector:
+        return select(restriction.selector, columns)
+    return columns.ids_named(restriction.column) if restriction.column else []
+
+
+def select(selector: ColumnSelector, columns: FieldHistory) -> list[int]:
+    """The fields that the selector chooses, over all of the table's schemas."""
+    if isinstance(selector, ColumnPattern):
+        return sorted(_matching(selector.text, columns))
+    if isinstance(selector, CatalogTagged):
+        return sorted(each for each in columns.history if _has_tag(each, fold_case(selector.tag), columns))
+    return sorted(_others({each for text in selector.excluded for each in _matching(text, columns)}, columns))
+
+
+def _catalog_tags(field_id: int, columns: FieldHistory) -> set[str]:
+    """The tags in a field's labels and in every doc that it has had, in lower case."""
+    if columns.labels is None:
+        raise Unavailable("The catalog's answer holds field labels that iceveil cannot read")
+    tags = {tag for each in columns.history[field_id] for tag in _DOC_TAG.findall(str(each.json.get("doc") or ""))}
+    for key, value in columns.labels.get(field_id, {}).items():
+        if (text := fold_case(str(value))) not in _FALSE:
+            tags |= {key} if text in _TRUE else {key, text, f"{key}:{text}"}
+    return set(map(fold_case, tags))
+
+
+def _has_tag(field_id: int, tag: str, columns: FieldHistory) -> bool:
+    """`#pii.email`, and `#pii.Ask` in a sentence that lacks a space, both count as `pii` too."""
+    return any(re.match(rf"{re.escape(tag)}(?:$|[-.:/])", each) for each in _catalog_tags(field_id, columns))
+
+
+def _matching(text: str, columns: FieldHistory) -> set[int]:
+    pattern = Pattern(text)
+    if pattern.is_exact:
+        return set(columns.ids_named(parse_name(text)))
+    found = {ROOT}
+    for position, part in enumerate(parts := pattern.parts, start=1):
+        if part.text != "**":
+            found = {each for parent in found for each in _matching_inside(parent, part, columns)}
+        elif position < len(parts):
+            found = columns.with_descendants(found)
+        else:
+            found = _children(found, columns)  # What lies inside these goes with them.
+    return found
+
+
+def _matching_inside(parent: int, part: Pattern, columns: FieldHistory) -> set[int]:
+    """A pattern may leave out `element` and `value`, or `contacts.*phone*` would look right and match nothing."""
+    inside = columns.inside(parent)
+    found = {i for i in inside if any(part.matches(v.path[-1:], any_case=True) for v in columns.history[i])}
+    if found or parent == ROOT or not columns.newest(parent).is_collection:
+        return found
+    return {each for item in inside for each in _matching_inside(item, part, columns)}
+
+
+def _others(excluded: set[int], columns: FieldHistory) -> set[int]:
+    """The largest parts of the table that hold no excluded field, and lie in none."""
+    holders, level = {ROOT}, excluded
+    while level := {version.parent for each in level for version in columns.history[each]} - holders:
+        holders |= level
+    opened = holders - columns.with_descendants(excluded)
+    return _children(opened, columns) - holders - excluded
+
+
+def _children(parents: Iterable[int], columns: FieldHistory) -> set[int]:
+    return {child for parent in parents for child in columns.inside(parent)}

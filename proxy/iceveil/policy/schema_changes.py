@@ -15,9 +15,8 @@ from iceveil.api import (
     format_name,
     walk_fields,
 )
-from iceveil.policy.fold.restrictions import expression_of
-from iceveil.policy.schema.field_history import FieldHistory
-from iceveil.policy.schema.selection import attached_ids
+from iceveil.policy.field_history import FieldHistory, attached_ids
+from iceveil.policy.folding import expression_of
 from iceveil.policy.tree import UNPLACED, Call, ColumnReference, Exists, Node, walk
 
 

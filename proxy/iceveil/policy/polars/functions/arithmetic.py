@@ -1,4 +1,7 @@
-"""Arithmetic. Integers and decimals are exact or fail; anything with a float in it is a double."""
+"""Arithmetic on numbers, dates and timestamps.
+
+Integers and decimals are exact or fail, and anything with a float in it is a double. The time zone is always UTC.
+"""
 
 import math
 import operator
@@ -9,26 +12,48 @@ from functools import partial
 import polars as pl
 from pyiceberg import types as t
 
-from iceveil.policy.polars.casts import big, cast, digits_at, from_units, scale_of, to_units
-from iceveil.policy.polars.functions.dates import add_days
-from iceveil.policy.polars.functions.signature import (
+from iceveil.policy.polars.functions import (
     ConstantParameter,
     Function,
     anything,
+    constant_where,
+    date_or_timestamp,
     integer,
     number,
+    string,
 )
 from iceveil.policy.polars.typed import (
     EXACT,
     INTEGERS,
+    NANOS,
     Typed,
+    big,
+    cast,
     constant,
     derive,
+    digits_at,
+    from_units,
+    in_calendar,
+    scale_of,
+    to_units,
 )
 from iceveil.policy.tree import MAX_DIGITS, PolicyError, literal
 
 DOUBLE = t.DoubleType()
 Operation = Callable[[pl.Expr, pl.Expr], pl.Expr]
+# Polars' name for each unit, and the most seconds that it lasts.
+UNITS = {
+    "year": ("y", 366 * 86400),
+    "quarter": ("q", 92 * 86400),
+    "month": ("mo", 31 * 86400),
+    "week": ("w", 7 * 86400),
+    "day": ("d", 86400),
+    "hour": ("h", 3600),
+    "minute": ("m", 60),
+    "second": ("s", 1),
+}
+PARTS = ("year", "quarter", "month", "day", "hour", "minute", "second")
+_MOST_YEARS = 10_000
 
 
 def _are(kinds: tuple[type, ...], *values: Typed) -> bool:
@@ -53,7 +78,7 @@ def _at_one_scale(operation: Operation, a: Typed, b: Typed) -> Typed:
 
 def _add(operation: Operation, a: Typed, b: Typed) -> Typed:
     if isinstance(a.type, t.DateType):
-        return add_days(a, _add(operation, constant(literal(0)), integer(b)))
+        return _date_add("day", _add(operation, constant(literal(0)), integer(b)), a)
     a, b = number(a), number(b)
     if _are(EXACT, a, b):
         return _at_one_scale(operation, a, b)
@@ -80,7 +105,8 @@ def _quotient(dividend: pl.Expr, divisor: pl.Expr) -> pl.Expr:
     return dividend / (pl.when(divisor != 0).then(divisor) + zeros)
 
 
-def _divide(a: Typed, b: Typed) -> Typed:
+def divide(a: Typed, b: Typed) -> Typed:
+    """The quotient as a double."""
     return derive(_quotient(_double(a), _double(b)), DOUBLE, a, b, can_fail=True)
 
 
@@ -89,7 +115,7 @@ def _divide_as_trino(a: Typed, b: Typed) -> Typed:
         return _at_one_scale(lambda x, y: x.abs() // y.abs() * x.sign() * y.sign(), a, b)
     if _are(EXACT, a, b):
         raise PolicyError("Trino's division of decimals is not supported; cast one side to DOUBLE")
-    return _divide(a, b)
+    return divide(a, b)
 
 
 def _remainder(a: Typed, b: Typed) -> Typed:
@@ -142,29 +168,59 @@ def _bucket(value: Typed, width: int | float | Decimal) -> Typed:
     return derive(_quotient(_double(value), _double(step)).floor() * _double(step), DOUBLE, value)
 
 
-def _digits(digits: int) -> int:
-    if abs(digits) > 18:
-        raise PolicyError("round takes from -18 to 18 digits")
-    return digits
+def _unit(name: str) -> str:
+    unit = name.lower().removesuffix("s")
+    if unit not in UNITS:
+        raise PolicyError(f"the unit must be one of {', '.join(UNITS)}")
+    return unit
 
 
-def _positive(width: float) -> float:
-    if not width > 0:
-        raise PolicyError("a bucket's width must be above zero")
-    return width
+def _code(unit: str, value: Typed) -> str:
+    code, seconds = UNITS[unit]
+    if isinstance(value.type, t.DateType) and seconds < 86400:
+        raise PolicyError(f"a date has no {unit}")
+    return code
 
+
+def date_trunc(unit: str, value: Typed) -> Typed:
+    """The start of the period, in the value's own type. Weeks start on Monday."""
+    result = in_calendar(value.expr, value.type).dt.truncate("1" + _code(unit, value))
+    return derive(result, value.type, value, can_fail=True)
+
+
+def _date_add(unit: str, count: Typed, value: Typed) -> Typed:
+    if isinstance(value.type, NANOS):
+        raise PolicyError("cast a nanosecond timestamp to TIMESTAMP before adding to it")
+    most = _MOST_YEARS * UNITS["year"][1] // UNITS[unit][1]
+    steps = count.expr.cast(pl.Int64)
+    offset = pl.when(steps.is_between(-most, most)).then(steps).cast(pl.String) + _code(unit, value)
+    result = in_calendar(in_calendar(value.expr, value.type).dt.offset_by(offset), value.type)
+    return derive(result, value.type, count, value, can_fail=True)
+
+
+def _part(name: str, value: Typed) -> Typed:
+    timestamp = cast(value, t.TimestampType()) if isinstance(value.type, t.DateType) else value
+    part = getattr(in_calendar(timestamp.expr, timestamp.type).dt, name)()
+    return derive(part.cast(pl.Int64), t.LongType(), value, can_fail=True)
+
+
+_DIGITS = constant_where(integer, lambda digits: abs(digits) <= 18, "round takes from -18 to 18 digits")
+_WIDTH = constant_where(number, lambda width: width > 0, "a bucket's width must be above zero")
 
 FUNCTIONS = {
     "+": Function(partial(_add, operator.add), (anything, anything)),
     "-": Function(partial(_add, operator.sub), (anything, anything)),
     "*": Function(_multiply, (number, number)),
-    "/": Function(_divide, (number, number)),
+    "/": Function(divide, (number, number)),
     "TRINO /": Function(_divide_as_trino, (number, number)),
     "%": Function(_remainder, (number, number)),
     "NEGATE": Function(_negate, (number,)),
     "abs": Function(_abs, (number,)),
     "floor": Function(_floor, (number,)),
     "ceil": Function(_ceil, (number,)),
-    "round": Function(_round, (number, ConstantParameter(integer, _digits)), optional=1),
-    "bucket_number": Function(_bucket, (number, ConstantParameter(number, _positive))),
+    "round": Function(_round, (number, _DIGITS), optional=1),
+    "bucket_number": Function(_bucket, (number, _WIDTH)),
+    **{name: Function(partial(_part, name), (date_or_timestamp,)) for name in PARTS},
+    "date_trunc": Function(date_trunc, (ConstantParameter(string, _unit), date_or_timestamp)),
+    "date_add": Function(_date_add, (ConstantParameter(string, _unit), integer, date_or_timestamp)),
 }

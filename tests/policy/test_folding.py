@@ -6,10 +6,10 @@ import pytest
 
 from iceveil.api import ExpressionError
 from iceveil.policy import NO_REDACTION, check_expression, fold
-from iceveil.policy.fold.caller_context import CONTEXT_ARITY
-from iceveil.policy.polars.functions import FUNCTIONS
+from iceveil.policy.polars.compiler import FUNCTIONS
 from iceveil.policy.sql import parse
 from iceveil.policy.sql.render import render
+from iceveil.policy.tree import CONTEXT_ARITY
 from tests.policy.kit import TODAY, caller, columns, mask, masked, read, resolved, row_filter, table_of
 
 FIELDS = columns(id="long", region="string")
@@ -190,7 +190,7 @@ def test_snowflakes_spellings():
 
 
 def test_the_reference_lists_every_function():
-    reference = (Path(__file__).parents[3] / "docs" / "reference" / "expressions.md").read_text()
+    reference = (Path(__file__).parents[2] / "docs" / "reference" / "expressions.md").read_text()
     assert [name for name in (*FUNCTIONS, *CONTEXT_ARITY) if name.islower() and f"`{name}(" not in reference] == []
 
 

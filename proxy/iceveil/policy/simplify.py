@@ -7,9 +7,9 @@ from sys import getsizeof
 from pyiceberg.types import BooleanType
 
 from iceveil.memory import cached_by_bytes
-from iceveil.policy.polars.compiler import apply
-from iceveil.policy.polars.functions import FUNCTIONS, KEYED
-from iceveil.policy.polars.functions.signature import boolean
+from iceveil.policy.polars.compiler import FUNCTIONS, apply
+from iceveil.policy.polars.functions import boolean
+from iceveil.policy.polars.functions.masks import KEYED
 from iceveil.policy.polars.output_size import check_growth
 from iceveil.policy.polars.typed import constant, evaluate, polars_errors
 from iceveil.policy.tree import (

@@ -8,9 +8,8 @@ import polars as pl
 import pytest
 
 from iceveil.api import Refusal
-from iceveil.policy import MappingTable, fold, lint
-from iceveil.policy.fold import mapping_tables
-from iceveil.policy.schema.changes import check_mapping_change
+from iceveil.policy import MappingTable, fold, lint, mapping_tables
+from iceveil.policy.schema_changes import check_mapping_change
 from iceveil.policy.sql import parse
 from iceveil.policy.tree import subqueries_of
 from tests.policy.kit import (

@@ -6,22 +6,25 @@ from datetime import date
 from functools import cached_property
 
 from iceveil.api import ExpressionError, Name, PolicyKind, Principal, Restriction, fold_case
-from iceveil.policy.fold.caller_context import bind_context
-from iceveil.policy.fold.simplify import condition, simplify
-from iceveil.policy.polars.functions import KEYED
+from iceveil.policy.polars.functions.masks import KEYED
 from iceveil.policy.polars.output_size import check_growth
+from iceveil.policy.simplify import condition, simplify
 from iceveil.policy.sql import parse
 from iceveil.policy.tree import (
+    ACCOUNT_TAG,
     NULL,
+    TAG_FUNCTIONS,
     TRUE,
     Call,
     ColumnReference,
     Fault,
+    Literal,
     Node,
     PolicyError,
     Value,
     call,
     first_fault,
+    literal,
     rewrite,
     subqueries_of,
     tables_read,
@@ -111,7 +114,7 @@ def _fold_one(restriction: Restriction, caller: Principal, today: date, is_unkno
     if restriction.spares(caller):
         return TRUE if is_filter else Value()
     node = simplify(
-        expression_of(restriction), lambda part: part if is_unknown(part) else bind_context(part, caller, today)
+        expression_of(restriction), lambda part: part if is_unknown(part) else _bind_context(part, caller, today)
     )
     return condition(node) if is_filter else node
 
@@ -138,3 +141,53 @@ def _own_column(node: Node, own: Name | None) -> Node:
     if isinstance(node, ColumnReference) and own and list(map(fold_case, node.path)) == list(map(fold_case, own)):
         return Value()
     return node
+
+
+def _bind_context(node: Node, caller: Principal, today: date) -> Node:
+    """Replace a context function with its value for this caller, never as SQL text. Any other node stays."""
+    match node:
+        case Call("current_user"):
+            return literal(caller.user)
+        case Call("current_date"):
+            return literal(today)
+        case Call("current_role"):
+            return _current_role(caller)
+        case Call("is_role_in_session", (role,)):
+            return call("IN", role, *map(literal, caller.roles))
+        case Call("any_role_in_session", (roles,)):
+            return call("OR", *(call("array_contains", roles, literal(role)) for role in sorted(caller.roles)))
+        case Call("VENDOR is_granted_to_invoker_role", (role,)):
+            return _granted_to_current_role(caller, role)
+        case Call("VENDOR current_account", (account,)):
+            return Fault(f"current_account() needs the caller's tag {ACCOUNT_TAG}") if account == NULL else account
+        case Call(name, (tag, *rest)) if name in TAG_FUNCTIONS:
+            return _tag(caller, tag, rest)
+    return node
+
+
+def _current_role(caller: Principal) -> Node:
+    roles = tuple(caller.roles - caller.inherited_roles)
+    if len(roles) > 1:
+        roles = next(((role,) for role in caller.primary_roles if role in caller.roles), roles)
+    return _single(roles, "current_role() is ambiguous, because the caller holds several roles and no primary role")
+
+
+def _granted_to_current_role(caller: Principal, role: Node) -> Node:
+    """With several roles, a principal does not say which of them inherits which."""
+    is_settled = isinstance(role, Literal) and (role.value not in caller.roles or role == _current_role(caller))
+    if is_settled or len(caller.roles - caller.inherited_roles) <= 1:
+        return call("IN", role, *map(literal, caller.roles))
+    return Fault("is_granted_to_invoker_role() is ambiguous with several roles; use is_role_in_session()")
+
+
+def _tag(caller: Principal, tag: Node, tested: list[Node]) -> Node:
+    if not isinstance(tag, Literal) or not isinstance(tag.value, str | None):
+        return Fault(first_fault(tag) or "a tag's name must be a string")
+    values = tuple(set(caller.tags.get(tag.value, ()))) if tag.value is not None else ()
+    if tested:
+        return call("IN", *tested, *map(literal, values))
+    return _single(values, "user_tag() is ambiguous, because the caller's tag has several values; use user_has_tag()")
+
+
+def _single(values: tuple[str, ...], ambiguity: str) -> Node:
+    return Fault(ambiguity) if len(values) > 1 else literal(values[0]) if values else NULL

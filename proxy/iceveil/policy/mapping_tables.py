@@ -13,12 +13,11 @@ from pyiceberg.types import BooleanType, IcebergType, LongType, NestedField
 
 from iceveil.api import Name, fold_case, format_name
 from iceveil.opaque import without_stand_ins
-from iceveil.policy.fold.simplify import condition, simplify
-from iceveil.policy.polars.casts import convert
-from iceveil.policy.polars.compiler import Frame, fields_read
+from iceveil.policy.field_history import FieldHistory, MissingColumn
+from iceveil.policy.polars.compiler import Frame
 from iceveil.policy.polars.functions.logic import comparable
-from iceveil.policy.polars.typed import DATETIMES, Typed, polars_errors, type_name
-from iceveil.policy.schema.field_history import FieldHistory, MissingColumn
+from iceveil.policy.polars.typed import DATETIMES, Typed, convert, polars_errors, type_name
+from iceveil.policy.simplify import condition, simplify
 from iceveil.policy.tree import (
     FALSE,
     NULL,
@@ -35,6 +34,7 @@ from iceveil.policy.tree import (
     Node,
     PolicyError,
     call,
+    fields_read,
     first_fault,
     first_names,
     operands,
