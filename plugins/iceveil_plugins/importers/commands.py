@@ -30,7 +30,8 @@ def import_policies(
 ) -> None:
     """Convert Snowflake, Databricks or Ranger policies.
 
-    Prints a policies.yaml. A restriction that cannot be carried over denies its tables, and the exit status is then 1.
+    Prints a policies.yaml. A restriction that cannot be carried over denies its tables, and a grant that would be
+    wider here is left out. The exit status is then 1.
     """
     # These import sqlglot, which `iceveil --help` should not wait for.
     from iceveil_plugins.importers.ddl import import_ddl

@@ -23,6 +23,7 @@ from tests.plugins.importers.test_ranger import OPEN, filtering, item, masking, 
 SCRIPTS = {
     "snowflake": (
         """use schema lake.hr; grant select on all tables in schema hr to role r; grant role r to role q;
+        grant select on future tables in schema hr to role r;
         grant role r to user bo; grant usage on schema hr to role r; grant usage on schema hr to role gone;
         grant select on table people to role gone;
         create masking policy m as (v string) returns string -> 'x'; alter tag u set masking policy m;

@@ -360,7 +360,8 @@ def test_harmless_statements_and_clauses_deny_nothing(snowflake):
         grant apply masking policy on account to role r; grant apply on masking policy stars to role r;
         grant create masking policy, create table on schema hr to role r; revoke operate on warehouse w from role r;
         revoke usage on all functions in schema hr from role r; grant select on table people to share s;
-        grant select on all iceberg tables in schema hr to role analyst; {SET_STARS}""")
+        grant select on all iceberg tables in schema hr to role analyst;
+        grant select on future iceberg tables in schema hr to role analyst; {SET_STARS}""")
     imported.reads(PEOPLE, "ANALYST", *STARRED)
 
 
@@ -410,17 +411,21 @@ def test_an_export_keeps_its_line_numbers_and_a_quoted_value_is_no_statement(sno
 
 
 def test_a_schemas_future_grant_outranks_its_databases(snowflake):
-    source = """use database lake; grant select on future tables in database lake to role wide;
+    source = """create database lake; create table hr.people (a int);
+        grant select on future tables in database lake to role wide;
         grant insert on future tables in schema hr to role narrow;
         grant select on future views in schema gov to role narrow;"""
     imported = snowflake(source)
     imported.denies(PEOPLE, "WIDE")
+    imported.denies("hr.later", "WIDE")
     imported.allows("gov.regions", "WIDE")
     imported = snowflake(
         f"{source} grant select on all tables in database lake to role wide; create table hr.new (a int)"
     )
     imported.allows(PEOPLE, "WIDE")
     imported.denies("hr.new", "WIDE")
+    imported.denies("hr.later", "WIDE")
+    imported.allows("gov.later", "WIDE")
 
 
 @pytest.mark.parametrize("reach", ["all", "future"])
@@ -429,7 +434,7 @@ def test_a_grant_on_many_tables_covers_only_those_of_its_kind(snowflake, reach):
     granted = (
         f"grant select on {reach} tables in schema hr to a; grant select on {reach} iceberg tables in schema hr to b;"
     )
-    imported = snowflake("use lake.hr;" + (made + granted if reach == "all" else granted + made))
+    imported = snowflake("create schema lake.hr;" + (made + granted if reach == "all" else granted + made))
     for table, role, other in (("hr.plain", "A", "B"), ("hr.ice", "B", "A")):
         imported.allows(table, role)
         imported.denies(table, other)
@@ -456,6 +461,8 @@ def test_grants_and_revokes(snowflake):
         grant insert, update, delete on table hr.people to role "Reader";
         grant insert on table hr.people to role loader;
         grant all privileges on all tables in database lake to role etl;
+        grant all privileges on future tables in schema hr to role etl;
+        grant all privileges on future tables in database lake to role etl;
         grant select on table hr.people to gone; revoke select on all tables in schema hr from role gone;
         grant select on all views in schema hr to role viewer;
         grant select on view hr.v to role viewer; revoke select on all views in schema hr from role viewer;
@@ -469,14 +476,106 @@ def test_grants_and_revokes(snowflake):
         imported.denies(PEOPLE, role)
 
 
-def test_a_grant_on_all_tables_leaves_out_those_created_after_it(snowflake):
-    imported = snowflake("use lake.hr; grant select on all tables in schema hr to role reader;" + CREATE)
+ON_ALL, ON_FUTURE = (f"grant select on {reach} tables in schema lake.hr to role reader;" for reach in ("all", "future"))
+LISTED = "create schema lake.hr; create table older (a int);"
+
+
+@pytest.mark.parametrize("is_one_file", [True, False])
+@pytest.mark.parametrize(
+    ("grant", "reached"),
+    [(ON_ALL, ["older"]), (ON_FUTURE, ["people", "later"]), (ON_ALL + ON_FUTURE, ["older", "people", "later"])],
+)
+def test_all_reaches_the_tables_that_there_are_and_future_the_others(snowflake, grant, reached, is_one_file):
+    files = [LISTED, grant, f"use lake.hr; {CREATE}"]
+    imported = snowflake("".join(files)) if is_one_file else snowflake(*files)
+    for table in ("older", "people", "later"):
+        (imported.allows if table in reached else imported.denies)(f"hr.{table}", "READER")
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (ON_ALL, "ON ALL"),
+        (ON_FUTURE, "ON FUTURE"),
+        (ON_ALL + LISTED, "ON ALL"),
+        ("create schema if not exists lake.hr;" + ON_FUTURE, "ON FUTURE"),
+        (ON_ALL + ON_FUTURE.replace("tables", "iceberg tables"), "ON ALL"),
+        (ON_ALL + ON_FUTURE.replace("reader", "other"), "ON ALL"),
+        (
+            (ON_ALL + ON_FUTURE).replace("schema lake.hr", "database lake") + ON_FUTURE.replace("reader", "other"),
+            "ON ALL",
+        ),
+    ],
+)
+def test_all_or_future_alone_is_refused_unless_the_files_list_the_tables(snowflake, source, cause):
+    imported = snowflake(f"{source} grant select on table lake.hr.pay to role reader", status=1)
+    assert f"0.src:1: not granted: {cause} alone depends on which tables HR had" in imported.stderr
     imported.denies(PEOPLE, "READER")
-    imported.allows("hr.older", "READER")
+    imported.allows("hr.pay", "READER")
+
+
+@pytest.mark.parametrize("container", ["database lake", "schema lake.hr"])
+def test_a_future_grant_does_not_bring_back_a_revoked_schema(snowflake, container):
+    imported = snowflake(f"""grant select on all tables in database lake to r;
+        grant select on future tables in database lake to r; revoke select on all tables in schema lake.hr from r;
+        grant select on future tables in {container} to r""")
+    imported.denies(PEOPLE, "R")
+    imported.allows("gov.regions", "R")
+
+
+def test_a_databases_future_grant_goes_with_a_schemas_grant_on_all(snowflake):
+    imported = snowflake("create database lake;" + ON_FUTURE.replace("schema lake.hr", "database lake"), ON_ALL)
+    imported.allows(PEOPLE, "READER")
+
+
+@pytest.mark.parametrize(
+    ("change", "reached", "left_out"),
+    [
+        ("alter table older rename to a; alter table pay rename to b", "hr.a", "hr.b"),
+        ("alter table older swap with pay", "hr.pay", "hr.older"),
+        ("alter schema hr rename to staff", "staff.older", "staff.pay"),
+    ],
+)
+@pytest.mark.parametrize("grant", [ON_ALL, ON_ALL + ON_FUTURE])
+def test_a_renamed_table_stays_inside_or_outside_a_grant_on_many(snowflake, grant, change, reached, left_out):
+    imported = snowflake(f"{LISTED} create table pay (a int); {grant} revoke select on table pay from reader; {change}")
+    imported.allows(reached, "READER")
+    imported.denies(left_out, "READER")
+
+
+@pytest.mark.parametrize(("reach", "reached", "left_out"), [("all", "hr", "gov"), ("future", "gov", "hr")])
+def test_usage_on_all_or_future_schemas_alone(snowflake, reach, reached, left_out):
+    imported = snowflake(f"""use database lake; grant select on table hr.t to a;
+        grant usage on {reach} schemas in database lake to a; create schema gov; grant select on table gov.t to a""")
+    imported.allows(f"{reached}.t", "A")
+    imported.denies(f"{left_out}.t", "A")
+
+
+@pytest.mark.parametrize("kind", ["role", "database role"])
+def test_a_replaced_role_loses_its_privileges_roles_and_members(snowflake, kind):
+    source = f"""use lake.hr; grant select on table people to {kind} r; grant select on table pay to role junior;
+        grant role junior to {kind} r; grant {kind} r to user bo; %s; grant select on table notes to {kind} r"""
+    kept, replaced = snowflake(source % f"create {kind} if not exists r"), f"create or replace {kind} r"
+    kept.allows(PEOPLE, "R")
+    kept.allows("hr.pay", "", user="BO")
+    imported = snowflake(source % replaced)
+    imported.allows("hr.notes", "R")
+    imported.denies(PEOPLE, "R")
+    imported.denies("hr.pay", "R")
+    imported.denies("hr.notes", "", user="BO")
+
+
+@pytest.mark.parametrize("replaced", ["user bo", "table older (a int)", "schema hr", "database lake"])
+@pytest.mark.parametrize("granted", ["table older", "all tables in schema hr"])
+def test_whatever_else_is_replaced_loses_its_grants(snowflake, granted, replaced):
+    source = f"{LISTED} grant select on {granted} to user bo;"
+    snowflake(source).allows("hr.older", "", user="BO")
+    snowflake(f"{source} create or replace {replaced}").denies("hr.older", "", user="BO")
 
 
 def test_a_new_owner_takes_the_old_ones_place_and_may_revoke_all_grants(snowflake):
-    source = """use lake.hr; grant select on all tables in schema hr to reader;
+    source = """create schema lake.hr; create table people (a int); create table other (a int);
+        grant select on all tables in schema hr to reader;
         grant ownership on all tables in schema hr to old; grant ownership on table people to new %s current grants"""
     imported = snowflake(source % "copy")
     imported.allows(PEOPLE, "NEW", can_write=True)
@@ -562,7 +661,7 @@ def test_a_temporary_table_leaves_its_namesake_as_it_is(snowflake):
 
 def test_a_table_is_denied_if_a_policy_without_a_database_may_be_meant_for_it(snowflake):
     policies = "create masking policy gov.m as (v string) returns string -> ''; alter table hr.people modify email"
-    grants = "grant select on all tables in database sales to role a;"
+    grants = "".join(f"grant select on {reach} tables in database sales to role a;" for reach in ("all", "future"))
     imported = snowflake(f"{policies} set masking policy gov.m;", grants, flags=(), status=1)
     imported.denies("sales.hr.people", "A")
     imported.allows("sales.hr.teams", "A")

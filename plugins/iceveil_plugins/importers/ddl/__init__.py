@@ -5,16 +5,14 @@ The tables of a restriction that cannot be written are denied.
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import reduce
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from iceveil.api import Name
 from iceveil_plugins.importers.ddl.account import (
     Account,
     DdlPrivilege,
-    Held,
     PolicyUse,
     Securable,
     Tagging,
@@ -304,43 +302,79 @@ def _nest(one: Name, other: Name) -> bool:
 
 
 def _table_privileges(account: Account, draft: Draft) -> dict[Grantee, dict[str, list[_Access]]]:
-    found: dict[Grantee, dict[str, list[_Access]]] = defaultdict(lambda: defaultdict(list))
+    merged: dict[tuple[Grantee, str, Name], _Access] = {}
     for path, target in account.objects.items():
-        reaches: dict[tuple[Grantee, str], dict[DdlPrivilege, Held]] = defaultdict(dict)
         for privilege, held in target.privileges.items():
             is_on_tables = privilege.reach != "denied" and (len(path) == 3 or privilege.reach != "itself")
-            if is_on_tables and privilege.name in ("SELECT", "OWNERSHIP", *_WRITES):
-                reaches[privilege.who, privilege.name][privilege] = held
-            elif privilege.name.startswith("CREATE") and privilege.name.endswith("TABLE"):
+            if privilege.name.startswith("CREATE") and privilege.name.endswith("TABLE"):
                 draft.note(held.line, f"{privilege.name} is not granted: `manage` would allow dropping any table too")
-        for (who, name), by_reach in reaches.items():
-            line = min(held.line for held in by_reach.values())
-            if len(path) == 3 and not path[1]:
-                draft.note(line, f"not granted, because {path[2]} has no schema; put USE SCHEMA before it")
+            elif not is_on_tables or privilege.name not in ("SELECT", "OWNERSHIP", *_WRITES):
                 continue
-            if {each.reach for each in by_reach} in ({"ALL"}, {"FUTURE"}):
-                message = f"a grant on {table_pattern(path)} covers both the tables of today and those made later"
-                draft.note(line, message)
-            exceptions = reduce(_in_both, (_left_out(account, path, *each) for each in by_reach.items()))
-            if path not in exceptions:
-                found[who][name].append(_Access(path, frozenset(exceptions), line))
+            elif len(path) == 3 and not path[1]:
+                draft.note(held.line, f"not granted, because {path[2]} has no schema; put USE SCHEMA before it")
+            else:
+                for place, exceptions in _reach(account, draft, path, privilege):
+                    key, new = (privilege.who, privilege.name, place), _Access(place, frozenset(exceptions), held.line)
+                    old = merged.get(key, new)
+                    merged[key] = _Access(place, _in_both(old.exceptions, new.exceptions), min(old.line, new.line))
+    found: dict[Grantee, dict[str, list[_Access]]] = defaultdict(lambda: defaultdict(list))
+    for (who, name, _), access in merged.items():
+        if not _is_in(access.path, access.exceptions):
+            found[who][name].append(access)
     return found
 
 
-def _left_out(account: Account, path: Name, privilege: DdlPrivilege, held: Held) -> set[Name]:
-    """What a grant on ALL or FUTURE tables does not reach.
+def _reach(account: Account, draft: Draft, path: Name, privilege: DdlPrivilege) -> Iterator[tuple[Name, Set[Name]]]:
+    """Each table, schema or database whose tables a privilege is for, with the exceptions.
 
-    That includes tables of another kind and, for a database's FUTURE grant, each schema with one of its own.
+    A pattern matches the tables of today and those made later, so it stands for ALL and FUTURE together. Either alone
+    can be written only if the files list the tables that there were.
     """
-    inside = {each: account.objects[each] for each in account.within(path) if each != path} if privilege.kind else {}
-    other_kinds = {name for name, each in inside.items() if len(name) == 3 and each.kind not in (None, privilege.kind)}
-    outranking = {name for name, each in inside.items() if privilege.kind in each.future_kinds}
-    return held.exceptions | other_kinds | (outranking if privilege.reach == "FUTURE" else set())
+    held, left_out = account.objects[path].privileges[privilege], _left_out(account, path, privilege)
+    if privilege.reach not in ("ALL", "FUTURE") or _is_in(path, left_out):
+        yield path, left_out
+        return
+    is_future = privilege.reach == "FUTURE"
+    twin, alone = replace(privilege, reach="ALL" if is_future else "FUTURE"), {path}
+    if outer := next((name for name, each in account.around(path) if twin in each.privileges), None):
+        outranked = _outranked(account, path if is_future else outer, privilege.kind)
+        exceptions = _in_both(left_out, _left_out(account, outer, twin)) | outranked
+        yield path, {each for each in exceptions if _nest(each, path)}
+        alone = {each for each in outranked if _nest(each, path) and twin not in account.objects[each].privileges}
+        if is_future or not alone:
+            return
+    if held.tables is None:
+        names = ", ".join(sorted(dotted(each) or "the warehouse" for each in alone))
+        reason = f"ON {privilege.reach} alone depends on which tables {names} had, and the files do not list them"
+        draft.refuse_grant(held.line, f"{reason}; put the GET_DDL before it, or grant ON {twin.reach} as well")
+    elif is_future:
+        yield path, left_out
+    else:
+        remaining = (each for each in sorted(held.tables & account.objects.keys()) if not _is_in(each, left_out))
+        yield from ((table, set()) for table in remaining if not outer or _is_in(table, alone))
 
 
-def _in_both(one: set[Name], other: set[Name]) -> set[Name]:
+def _left_out(account: Account, path: Name, privilege: DdlPrivilege) -> set[Name]:
+    """What a privilege does not reach. With ALL or FUTURE, that includes the tables of another kind."""
+    inside = {each: account.objects[each] for each in account.within(path) if len(each) == 3} if privilege.kind else {}
+    other_kinds = {name for name, each in inside.items() if each.kind not in (None, privilege.kind)}
+    outranked = _outranked(account, path, privilege.kind) if privilege.reach == "FUTURE" else set()
+    return account.objects[path].privileges[privilege].exceptions | other_kinds | outranked
+
+
+def _outranked(account: Account, path: Name, kind: str | None) -> set[Name]:
+    """The schemas that a database's FUTURE grant passes over, because they have one of their own."""
+    return {each for each in account.within(path) if each != path and kind in account.objects[each].future_kinds}
+
+
+def _is_in(path: Name, others: Set[Name]) -> bool:
+    """Whether an object is one of the others, or inside one."""
+    return any(path[:length] in others for length in (1, 2, 3))
+
+
+def _in_both(one: Set[Name], other: Set[Name]) -> frozenset[Name]:
     """The objects that are in each set, or inside an object that is."""
-    return {path for a, b in ((one, other), (other, one)) for path in a if any(path[:n] in b for n in (1, 2, 3))}
+    return frozenset(path for a, b in ((one, other), (other, one)) for path in a if _is_in(path, b))
 
 
 def _privileges(by_name: dict[str, list[_Access]], draft: Draft) -> Iterator[tuple[_Access, list[str]]]:
@@ -349,7 +383,8 @@ def _privileges(by_name: dict[str, list[_Access]], draft: Draft) -> Iterator[tup
     writes: dict[tuple[Name, frozenset[Name]], tuple[_Access, set[str]]] = {}
     for name in sorted(_WRITES):
         for change in by_name[name]:
-            outer = [reads[start] for size in (1, 2, 3) if (start := change.path[:size]) in reads][:1]
+            around = (reads[start] for size in (1, 2, 3) if (start := change.path[:size]) in reads)
+            outer = [read for read in around if not _is_in(change.path, read.exceptions)][:1]
             inner = (read for read in reads.values() if read.path[: len(change.path)] == change.path)
             shared = outer or list(inner)
             for read in shared:
@@ -381,8 +416,10 @@ def _require_usage(account: Account, draft: Draft, held: dict[Grantee, dict[str,
             privilege.who
             for outer, each in account.around(path)
             for privilege, usage in each.privileges.items()
-            if privilege.name in names[outer] and privilege.reach in ("itself", "inherited")
+            if privilege.name in names[outer] and privilege.reach != "denied" and not privilege.kind
             if path not in usage.exceptions
+            # FUTURE SCHEMAS alone is for those that the files go on to create.
+            if privilege.reach != "FUTURE" or target.is_defined or replace(privilege, reach="ALL") in each.privileges
         }
         lacking = [
             who

@@ -1,7 +1,7 @@
 """Holds what the statements have defined so far: objects, policies, tags, grants and roles."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -102,8 +102,12 @@ class DdlPrivilege:
 
 @dataclass
 class Held:
+    """A privilege as it was granted, and what has been taken out of it since."""
+
     line: Line
     exceptions: set[Name] = field(default_factory=set)
+    tables: set[Name] | None = None
+    """With ALL or FUTURE, the tables that there were at the time. None if the files do not list them."""
 
 
 @dataclass
@@ -173,11 +177,19 @@ class Account:
                 each.unsupported["replaced"] = (old.line, "a copy or rename takes the place of what has policies here")
             self.objects[path + rest] = each
 
+    def rename(self, path: Name, new: Name, *, swaps: bool) -> None:
+        """Rename an object with all that it holds, or swap the names of two."""
+        mine, theirs = self.take(path), self.take(new) if swaps else {}
+        self.put(new, mine)
+        self.put(path, theirs)
+        _rename_in_grants(self.objects.values(), {path: new, new: path} if swaps else {path: new})
+
     def clone(self, source: Name, target: Name) -> None:
         """Copy an object with its policies and tags. Only what it holds keeps its grants."""
         copies = {each[len(source) :]: deepcopy(self.objects[each]) for each in self.within(source)}
         if () in copies:
             copies[()].privileges.clear()
+        _rename_in_grants(copies.values(), {source: target})
         self.put(target, copies)
 
     def function(self, path: Name) -> SqlFunction:
@@ -220,6 +232,17 @@ class Account:
             found |= new
             unvisited += new
         return found
+
+
+def _rename_in_grants(holders: Iterable[Securable], new_names: dict[Name, Name]) -> None:
+    """Keep a renamed object inside or outside each grant on many tables, as it was."""
+
+    def renamed(path: Name) -> Name:
+        return next((new + path[len(old) :] for old, new in new_names.items() if path[: len(old)] == old), path)
+
+    for held in (held for each in holders for held in each.privileges.values()):
+        held.exceptions = set(map(renamed, held.exceptions))
+        held.tables = held.tables and set(map(renamed, held.tables))
 
 
 def could_be(one: Name, other: Name) -> bool:

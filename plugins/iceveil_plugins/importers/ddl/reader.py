@@ -203,10 +203,7 @@ class DdlReader(ABC):
             self.target = path
             self.create(kind, path, cursor, replaces)
         elif action := cursor.accept("RENAME TO", "SWAP WITH"):
-            other = self.session.path(cursor.name(), len(path))
-            mine, theirs = account.take(path), account.take(other) if action == "SWAP WITH" else {}
-            account.put(other, mine)
-            account.put(path, theirs)
+            account.rename(path, self.session.path(cursor.name(), len(path)), swaps=action == "SWAP WITH")
         else:
             self.alter(self.named(kind, path, cursor.line), cursor)
 

@@ -66,21 +66,32 @@ class SnowflakeReader(DdlReader):
         self.session = replace(self.session, database=path[0], schema=(*path, "PUBLIC")[1])
 
     def create(self, kind: str, path: Name, cursor: Cursor, replaces: bool) -> None:
-        old = self.account.objects.get(path)
+        old, file = self.account.objects.get(path), cursor.line.file
         # Files come in any order, so a definition undoes only what its own file has said.
-        if replaces and old and len(path) == 3 and old.is_defined and old.line.file == cursor.line.file:
+        if replaces and not replace(cursor).seek("COPY GRANTS"):
+            self._drop_grants(path, file)
+        if replaces and old and len(path) == 3 and old.is_defined and old.line.file == file:
             keeps_grants = replace(cursor).seek("COPY GRANTS")
             self.account.objects[path] = Securable(cursor.line, privileges=old.privileges if keeps_grants else {})
-        if old is None:
-            for _, container in self.account.around(path):
-                for privilege, held in container.privileges.items():
-                    if privilege.reach == "ALL" and held.line.file == cursor.line.file:
-                        held.exceptions.add(path)
+        for _, container in self.account.around(path) if old is None else ():
+            for privilege, held in container.privileges.items():
+                if privilege.reach == "ALL" and (held.line.file == file or held.tables is not None):
+                    held.exceptions.add(path)
         try:
             super().create(kind, path, cursor, replaces)
         finally:
             if len(path) < 3:
                 self._enter(path)
+
+    def _drop_grants(self, path: Name, file: str) -> None:
+        """Take back what a file has granted on an object that is now replaced, and on all that it held."""
+        replaced = self.account.within(path)
+        for each in map(self.account.objects.__getitem__, replaced):
+            each.privileges = {key: held for key, held in each.privileges.items() if held.line.file != file}
+        for _, container in self.account.around(path):
+            for held in container.privileges.values():
+                if held.tables and held.line.file == file:
+                    held.tables.difference_update(replaced)
 
     def other(self, verb: str, cursor: Cursor) -> bool:
         if not (kind := cursor.accept(*_POLICIES, *_GRANTEES, "FUNCTION", "TAG")):
@@ -168,6 +179,8 @@ class SnowflakeReader(DdlReader):
 
     def _principal(self, verb: str, who: Grantee, cursor: Cursor) -> None:
         is_gone = verb == "DROP"
+        if replace(cursor, position=0).at("CREATE OR REPLACE"):
+            self.account.remove_grantee(who)
         if verb == "ALTER":
             cursor.expect_more()
         if cursor.accept("RENAME TO"):
@@ -293,7 +306,7 @@ class SnowflakeReader(DdlReader):
             return False
         names = list(_ALL) if names in (["ALL"], ["ALL PRIVILEGES"]) else names
         if bulk == "SCHEMA":
-            reach, bulk, names = "itself", None, ["USAGE OF SCHEMAS"] * ("USAGE" in names)
+            bulk, names = None, ["USAGE OF SCHEMAS"] * ("USAGE" in names)
         if verb == "GRANT" and names == ["OWNERSHIP"]:
             revokes_all = replace(cursor, position=0).seek("REVOKE CURRENT GRANTS") is not None
             related = [*dict(self.account.around(path)), *self.account.within(path)]
@@ -321,20 +334,27 @@ class SnowflakeReader(DdlReader):
     def _grant(self, path: Name, privilege: DdlPrivilege, line: Line) -> None:
         target = self.account.at(path, line)
         target.needs_usage |= (privilege.name, privilege.reach) == ("USAGE", "itself")
+        held = target.privileges[privilege] = Held(line)
+        if privilege.reach == "itself":
+            return
+        objects, around = self.account.objects, dict(self.account.around(path)).values()
+        existing = {each for each in self.account.within(path) if len(each) == (3 if privilege.kind else 2)}
+        is_listed = any(each.is_defined for each in around)
+        held.tables = existing if is_listed else None
         if privilege.reach == "FUTURE":
             target.future_kinds.add(privilege.kind)
-        earlier = self.account.within(path) if privilege.reach == "FUTURE" else []
-        existing: set[Name] = {
-            each for each in earlier if len(each) == 3 and self.account.objects[each].line.file == line.file
-        }
-        target.privileges[privilege] = Held(line, existing)
+            held.exceptions = {each for each in existing if is_listed or objects[each].line.file == line.file}
+            # A schema that was taken out of the grant on ALL may hold tables that the files do not name.
+            for on_all in filter(None, (each.privileges.get(replace(privilege, reach="ALL")) for each in around)):
+                schemas = (each for each in on_all.exceptions & objects.keys() if len(each) == 2)
+                held.exceptions |= {each for each in schemas if not objects[each].is_defined}
 
     def _revoke(self, path: Name, privilege: DdlPrivilege, line: Line) -> None:
         target = self.account.at(path, line)
         target.needs_usage |= (privilege.name, privilege.reach) == ("USAGE", "itself")
         target.privileges.pop(privilege, None)
         self._revoke_usage(path, privilege, line)
-        if privilege.reach == "FUTURE" or (privilege.reach == "itself" and len(path) < 3):
+        if privilege.reach == "FUTURE" or (privilege.kind is None and len(path) < 3):
             return
         # A grant on ALL or FUTURE tables is one on each table, and is revoked from each.
         for inner in self.account.within(path):
@@ -350,13 +370,14 @@ class SnowflakeReader(DdlReader):
 
     def _revoke_usage(self, path: Name, privilege: DdlPrivilege, line: Line) -> None:
         """USAGE on all schemas is USAGE on each, whichever way it is granted or revoked."""
-        if privilege.name == "USAGE OF SCHEMAS":
-            for inner in (each for each in self.account.within(path) if len(each) == 2):
-                self.account.objects[inner].privileges.pop(replace(privilege, name="USAGE"), None)
-        elif privilege.name == "USAGE" and len(path) == 2:
-            on_all = self.account.at(path[:1], line).privileges.get(replace(privilege, name="USAGE OF SCHEMAS"))
-            if on_all:
-                on_all.exceptions.add(path)
+        if (privilege.name, privilege.reach, len(path)) not in (("USAGE OF SCHEMAS", "ALL", 1), ("USAGE", "itself", 2)):
+            return
+        schemas = {each for each in self.account.within(path) if len(each) == 2}
+        for schema in schemas:
+            self.account.objects[schema].privileges.pop(DdlPrivilege(privilege.who, "USAGE", "itself"), None)
+        for key, held in self.account.at(path[:1], line).privileges.items():
+            if (key.who, key.name) == (privilege.who, "USAGE OF SCHEMAS"):
+                held.exceptions |= schemas
 
     def _grantee(self, cursor: Cursor) -> Grantee | None:
         cursor.expect("TO", "FROM")
