@@ -17,6 +17,20 @@ def test_help_lists_every_command_without_importing_the_data_libraries():
 
 
 @pytest.mark.parametrize(
+    ("module", "unwanted"),
+    [
+        ("iceveil.cli.commands.serve", {"aiohttp", "polars", "pyarrow"}),
+        ("iceveil.steward.background", {"polars", "pyarrow"}),
+        ("iceveil.server.worker", {"jinja2"}),
+    ],
+)
+def test_a_process_starts_without_the_libraries_that_it_may_not_need(module, unwanted):
+    script = f"import sys, {module}; print(*sys.modules)"
+    printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
+    assert not unwanted & set(printed.split())
+
+
+@pytest.mark.parametrize(
     "arguments",
     [("check",), ("doctor",), ("purge", "a.b"), ("test", "cases.yaml"), ("explain", "a.b", "--user", "ana")],
 )

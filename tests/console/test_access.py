@@ -96,12 +96,8 @@ def test_pages_allow_no_inline_or_outside_code(proxy):
         assert not re.search(r'<style|<script(?! src="/)| style="| on\w+="|(src|href)="(?![/#])', reply.text), page
 
 
-def test_a_session_ends_with_its_credential(proxy):
+def test_a_session_ends_when_its_token_is_revoked(proxy):
     browser = Browser(proxy)
-    browser.sign_in(sign_jwt("stella", "STEWARD", lifetime=5))
-    assert browser.get("try").url.endswith("/try")
-    eventually(lambda: "/sign-in" in browser.get("try").url)
-
     token = proxy.run("token", "create", "--user", "tess", "--role", "STEWARD").stdout.strip()
     eventually(lambda: browser.sign_in(token).status_code == 303)
     assert proxy.run("token", "revoke", proxy.audit(user_name="tess")[-1]["credential_id"]).returncode == 0
@@ -110,9 +106,10 @@ def test_a_session_ends_with_its_credential(proxy):
     assert "iceveil_console" not in browser.http.cookies
 
 
-def test_signing_out_works_after_the_session_expired_and_from_an_older_tab(proxy):
+def test_a_session_ends_with_its_credential_and_signing_out_works_then_and_from_an_older_tab(proxy):
     browser = Browser(proxy)
     browser.sign_in(sign_jwt("stella", "STEWARD", lifetime=5))
+    assert browser.get("try").url.endswith("/try")
     older = browser.csrf("try")
     eventually(lambda: "/sign-in" in browser.get("try").url)
     assert browser.http.post(browser.root + "sign-out", {"csrf": older}).ok

@@ -27,7 +27,7 @@ def shared_lake(tmp_path_factory):
 @pytest.fixture
 def lake(lake):
     yield lake
-    lake.reload(WHOLE)
+    begin_with(lake, WHOLE)
 
 
 def ids(lake):
@@ -40,6 +40,13 @@ def after(lake, result, action):
     eventually(lambda: lake.metric("iceveil_reloads_total", result=result) > before)
 
 
+def begin_with(lake, content, name="policies.yaml"):
+    """Put a file in force by SIGHUP, which waits for no poll."""
+    lake.write(name, content)
+    after(lake, "applied", lambda: lake.process.send_signal(signal.SIGHUP))
+    assert lake.metric("iceveil_policy_stale") == 0, lake.log()
+
+
 def in_place(lake, content, name="policies.yaml"):
     return lambda: (lake.directory / name).write_text(yaml.safe_dump(content))
 
@@ -47,10 +54,9 @@ def in_place(lake, content, name="policies.yaml"):
 @pytest.fixture
 def settle(lake):
     """Lays settings over iceveil.yaml for one test."""
-    yield lambda **changes: lake.reload(lake.settings | changes, "iceveil.yaml")
+    yield lambda **changes: begin_with(lake, lake.settings | changes, "iceveil.yaml")
     lake.write("policies.yaml", WHOLE)
-    lake.write("iceveil.yaml", lake.settings)
-    after(lake, "applied", lambda: lake.process.send_signal(signal.SIGHUP))
+    begin_with(lake, lake.settings, "iceveil.yaml")
 
 
 def test_a_tightened_policy_holds_at_once_for_plan_ids_and_keys_already_handed_out(lake):
@@ -88,9 +94,16 @@ def test_a_file_cut_short_waits_for_sighup_even_if_another_file_is_replaced_mean
     assert ids(lake) == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.parametrize(("result", "content"), [("held", WITHOUT_FILTER), ("failed", {"masks": 1})])
+def test_a_rename_ends_a_hold_or_a_failure(lake, result, content):
+    after(lake, result, in_place(lake, content))
+    lake.reload(WITHOUT_FILTER)
+    assert ids(lake) == [1, 2, 3, 4, 5]
+
+
 def test_an_expression_cut_short_waits_too(lake):
     longer = story_policies(row_filters={"public_only": {"expression": "visibility = 'PUBLIC' AND id > 1"}})
-    lake.reload(longer)
+    begin_with(lake, longer)
     after(
         lake,
         "held",
@@ -106,13 +119,13 @@ def test_a_file_cut_short_of_what_gives_a_user_a_denied_role_waits_too(lake, sec
         roles={"INTERN": {"inherits": ["JUNIOR"]}, "JUNIOR": {"inherits": ["TEMP"]}},
         users={"rae": {"roles": ["INTERN"]}},
     )
-    lake.reload(denying)
+    begin_with(lake, denying)
     after(lake, "held", in_place(lake, {key: value for key, value in denying.items() if key != section}))
     assert "no_temps" in message(lake.http("rae", RESTRICTED).get(table_path("demo.regions")), 403)
 
 
 def test_it_waits_when_the_role_came_from_another_file(lake, settle):
-    lake.reload(story_policies(denies={"no_temps": {"roles": ["TEMP"], "tables": ["demo.*"]}}))
+    begin_with(lake, story_policies(denies={"no_temps": {"roles": ["TEMP"], "tables": ["demo.*"]}}))
     lake.write("people.yaml", {"users": {"rae": {"roles": ["TEMP"]}}})
     settle(policy=[*lake.settings["policy"], {"plugin": "rules", "file": "people.yaml"}])
     after(lake, "held", in_place(lake, {"users": {}}, "people.yaml"))
@@ -121,7 +134,7 @@ def test_it_waits_when_the_role_came_from_another_file(lake, settle):
 
 def test_a_grant_cut_short_of_its_warehouse_waits(lake):
     anywhere = grant("DEV", "demo.*", "read")
-    lake.reload(story_policies(anywhere | {"warehouse": "dev"}))
+    begin_with(lake, story_policies(anywhere | {"warehouse": "dev"}))
     after(lake, "held", in_place(lake, story_policies(anywhere)))
     assert "drops the warehouse of the grant to role DEV on demo.*" in lake.log()
 
@@ -133,6 +146,18 @@ def test_a_delegation_cut_short_of_its_exceptions_waits_however_often_it_is_writ
     for _ in range(2):
         after(lake, "held", in_place(lake, lake.settings | {"delegation": [entry]}, "iceveil.yaml"))
     assert "drops except_users of the delegation to trino" in lake.log()
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "limit"), [("expires", "2999-01-01", "expiry"), ("warehouse", "lake", "warehouse")]
+)
+def test_a_listing_cut_short_of_a_limit_waits(lake, settle, key, value, limit):
+    listing = {"tables": ["demo.regions"], "consumers": ["acme"]}
+    upstream = {"uri": lake.catalog.uri, "warehouse": "lake"}
+    settle(upstream=upstream, listings={"partner": listing | {key: value}})
+    cut = lake.settings | {"upstream": upstream, "listings": {"partner": listing}}
+    after(lake, "held", in_place(lake, cut, "iceveil.yaml"))
+    assert f"drops the {limit} of the listing partner" in lake.log()
 
 
 def test_a_plugin_cut_short_of_an_option_waits(lake, settle):
@@ -179,7 +204,7 @@ def test_a_file_that_is_gone_with_its_entry_holds_nothing_back(lake, settle):
 
 def test_a_further_grant_and_a_narrower_delegation_do_not_wait(lake, settle):
     anywhere = grant("DEV", "demo.*", "read")
-    lake.reload(story_policies(anywhere | {"warehouse": "dev"}))
+    begin_with(lake, story_policies(anywhere | {"warehouse": "dev"}))
     after(lake, "applied", in_place(lake, story_policies(anywhere | {"warehouse": "dev"}, anywhere)))
     settle(delegation=[{"actor": "trino", "users": ["ana", "b*"], "except_users": ["boss"]}])
     narrower = {"delegation": [{"actor": "trino", "users": ["ana"]}]}
@@ -198,7 +223,7 @@ async def test_an_edit_between_reading_the_files_and_watching_them_is_taken_in(t
 
 
 def test_taking_an_exempting_role_from_a_user_does_not_wait(lake):
-    lake.reload(story_policies(users={"rae": {"roles": [FULL]}}))
+    begin_with(lake, story_policies(users={"rae": {"roles": [FULL]}}))
     assert ids(lake) == [1, 2, 3, 4, 5]
     after(lake, "applied", in_place(lake, WHOLE))
     assert ids(lake) == [1, 2, 4]
@@ -270,7 +295,7 @@ def test_a_held_deny_outlasts_a_later_file_cut_short_of_it(lake):
 def test_a_slow_writer_who_finishes_leaves_no_hold(lake):
     text = "masks:\n  m:\n    expression: id - id\n    attach: [{table: demo.regions, column: id}]\n"
     whole = f"{text}    mode: shadow\n{yaml.safe_dump({key: WHOLE[key] for key in ('grants', 'row_filters')})}"
-    lake.reload(whole)
+    begin_with(lake, whole)
     after(lake, "held", lambda: (lake.directory / "policies.yaml").write_text(text))
     after(lake, "applied", lambda: (lake.directory / "policies.yaml").write_text(whole))
     assert ids(lake) == [1, 2, 4]
@@ -286,14 +311,14 @@ def test_a_mask_that_a_held_edit_changes_refuses_those_it_applies_to(lake):
 def test_a_held_mask_of_higher_rank_does_not_displace_the_one_in_force(lake):
     by_glob = {"expression": "'x'", "attach": [{"table": "demo.user_*", "column": "name"}]}
     exact = {"expression": "upper(val)", "attach": [{"table": "demo.user_info", "column": "name"}]}
-    lake.reload(WHOLE | {"masks": {"by_glob": by_glob}})
+    begin_with(lake, WHOLE | {"masks": {"by_glob": by_glob}})
     after(lake, "held", in_place(lake, WITHOUT_FILTER | {"masks": {"by_glob": by_glob, "exact": exact}}))
     assert "by_glob and exact conflict" in message(loading(lake, "demo.user_info"), 403)
 
 
 def test_a_held_edit_takes_roles_away_and_gives_denied_ones_but_no_others(lake):
     denies = {"no_temps": {"roles": ["TEMP"], "tables": ["demo.*"]}}
-    lake.reload(story_policies(denies=denies, users={"was": {"roles": [FULL]}}))
+    begin_with(lake, story_policies(denies=denies, users={"was": {"roles": [FULL]}}))
     users = {"will": {"roles": [FULL]}, "temp": {"roles": ["TEMP"]}}
     after(lake, "held", in_place(lake, WITHOUT_FILTER | {"denies": denies, "users": users}))
     for user in ("was", "will"):
@@ -304,7 +329,7 @@ def test_a_held_edit_takes_roles_away_and_gives_denied_ones_but_no_others(lake):
 def test_a_role_that_a_held_edit_gives_or_takes_escapes_no_filter_on_its_holders(lake):
     sql = "NOT is_role_in_session('TEMP') OR id = 1"
     filters = {"row_filters": {"temps": {"expression": sql, "attach": [{"table": "demo.regions"}]}}}
-    lake.reload(WHOLE | filters | {"users": {"was": {"roles": ["TEMP"]}}})
+    begin_with(lake, WHOLE | filters | {"users": {"was": {"roles": ["TEMP"]}}})
     after(lake, "held", in_place(lake, WHOLE | filters | {"users": {"will": {"roles": ["TEMP"]}}, "masks": {}}))
     for user in ("was", "will"):
         assert "changes your roles or tags is held" in message(loading(lake, "demo.regions", user), 403)
@@ -351,6 +376,6 @@ async def test_sharing_and_delegation_narrow_at_once_and_widen_later(tmp_path, c
 
 
 def test_a_name_that_looks_like_a_typo_is_enforced_as_written_and_logged(lake):
-    lake.reload(story_policies(denies={"gone": {"users": ["Doe, Jane"], "tables": ["**"]}}))
+    begin_with(lake, story_policies(denies={"gone": {"users": ["Doe, Jane"], "tables": ["**"]}}))
     assert "gone" in message(loading(lake, "demo.regions", "Doe, Jane"), 403)
     eventually(lambda: "'Doe, Jane' is read as one name" in lake.log())

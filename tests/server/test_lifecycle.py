@@ -94,9 +94,17 @@ def test_workers_that_all_died_during_a_hold_come_back_once_the_files_have_their
         assert column(lake.client("rae", RESTRICTED), "demo.regions", "id") == [1, 2, 3, 4, 5]
 
 
+def test_a_mistake_in_a_plugins_entry_stops_the_proxy_and_hides_none_in_the_policies(tmp_path):
+    settings = {"audit": [{"plugin": "file", "directory": "audit", "\x1bretension": "1d"}]}
+    done = Deployment(tmp_path, "http://127.0.0.1:1", {"grant": []}, settings).run("serve")
+    assert done.returncode == 2
+    assert "audit[0].\\x1bretension: unknown key" in done.stderr and "did you mean grants?" in done.stderr
+
+
 def faulty(tmp_path, catalog, code):
-    """A proxy in whose process `code` has run first."""
-    files, env = {"sitecustomize.py": textwrap.dedent(code)}, {"PYTHONPATH": str(tmp_path / "proxy")}
+    """A proxy in whose workers `code` has run first."""
+    script = f"import sys\nif '--multiprocessing-fork' in sys.orig_argv:\n    exec({textwrap.dedent(code)!r})"
+    files, env = {"sitecustomize.py": script}, {"PYTHONPATH": str(tmp_path / "proxy")}
     return Deployment(tmp_path / "proxy", catalog.uri, story_policies(), files=files, env=env)
 
 

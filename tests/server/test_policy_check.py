@@ -10,7 +10,7 @@ from tests.support.story import FULL, grant, story_policies
 
 @pytest.fixture(scope="module")
 def shared_lake(tmp_path_factory):
-    with story_lake(tmp_path_factory, story_policies(), {"policy_check_interval": "1s"}) as proxy:
+    with story_lake(tmp_path_factory, story_policies(), {"policy_check_interval": "200ms"}) as proxy:
         yield proxy
 
 

@@ -102,19 +102,22 @@ def load_config(path: Path, groups: Iterable[str] = PROTOCOLS) -> Config:
     with collecting(problems):
         settings = validate(Settings, data, path)
         problems += [*_contradictions(settings, str(path)), *storage_problems(settings, str(path))]
-    plugins = [spec for group in groups for spec in plugin_specs(group, data, path, problems)]
+    plugins = plugin_specs(groups, data, path, problems)
     if settings is None or problems:
         raise BrokenConfig(with_lines(problems, data), plugins)
     return Config(path, settings, tuple(plugins), read_at)
 
 
-def plugin_specs(group: str, data: Any, path: Path, problems: list[Problem]) -> list[PluginSpec]:
-    """Return the sound entries of one group, and add what is wrong with the others to `problems`."""
-    entries = data.get(group, _DEFAULT_ENTRIES.get(group)) if isinstance(data, dict) else None
-    specs: list[PluginSpec] = []
-    for index, entry in enumerate(entries if isinstance(entries, list) else ()):
-        with collecting(problems):
-            specs.append(_plugin_spec(group, index, entry, path, {spec.name for spec in specs}))
+def plugin_specs(groups: Iterable[str], data: Any, path: Path, problems: list[Problem]) -> list[PluginSpec]:
+    """Return the sound entries of these groups, and add what is wrong with the others to `problems`."""
+    specs, everything = list[PluginSpec](), entry_points()  # Once, since it reads every installed package.
+    for group in groups:
+        available = {each.name: each for each in everything.select(group=f"iceveil.{group}")}
+        entries = data.get(group, _DEFAULT_ENTRIES.get(group)) if isinstance(data, dict) else None
+        for index, entry in enumerate(entries if isinstance(entries, list) else ()):
+            taken = {spec.name for spec in specs if spec.group == group}
+            with collecting(problems):
+                specs.append(_plugin_spec(group, index, entry, path, taken, available))
     return specs
 
 
@@ -141,13 +144,15 @@ def _contradictions(settings: Settings, file: str) -> Iterator[Problem]:
             yield Problem(file, f"listings.{name}.warehouse", "is not one of upstream.warehouse", "add it there")
 
 
-def _plugin_spec(group: str, index: int, data: Any, file: Path, taken: set[str]) -> PluginSpec:
+def _plugin_spec(
+    group: str, index: int, data: Any, file: Path, taken: set[str], available: dict[str, Any]
+) -> PluginSpec:
     """Validate one plugin entry. `taken` holds the names of the entries before it. Raises `ConfigError`."""
     key = f"{group}[{index}]"
     entry = validate(IdentityEntry if group == "identity" else PluginEntry, data, file, key=key)
     if entry.name in taken:
         raise ConfigError([Problem(str(file), f"{key}.name", f"{entry.name} is used twice", "choose another name")])
-    factory = _factory(group, entry.plugin, file, f"{key}.plugin")
+    factory = _factory(group, available, entry.plugin, file, f"{key}.plugin")
     return PluginSpec(
         group=group,
         name=entry.name or (f"{entry.plugin}-{index + 1}" if entry.plugin in taken else entry.plugin),
@@ -159,11 +164,10 @@ def _plugin_spec(group: str, index: int, data: Any, file: Path, taken: set[str])
     )
 
 
-def _factory(group: str, plugin: str, file: Path, key: str) -> Any:
+def _factory(group: str, available: dict[str, Any], plugin: str, file: Path, key: str) -> Any:
     def problem(message: str, hint: str | None) -> ConfigError:
         return ConfigError([Problem(str(file), key, message, hint)])
 
-    available = installed(group)
     if plugin not in available:
         hint = did_you_mean(plugin, available) or f"installed: {', '.join(sorted(available))}"
         raise problem(f"there is no {group} plugin called {plugin}", hint)

@@ -82,46 +82,46 @@ class BearerAuth(Options):
     type: Literal["bearer"]
     """Send a bearer token."""
     token: RotatingSecret = Field(repr=False)
-    """The token. As `${file:PATH}`, it is read again when the file changes."""
+    """As `${file:PATH}`, it is read again when the file changes."""
 
 
 class OAuth2Auth(Options):
     type: Literal["oauth2"]
     """Log in with OAuth 2 client credentials."""
     token_url: Url | None = None
-    """Where to log in. Default: the catalog's own `/v1/oauth/tokens`."""
+    """Default: the catalog's `/v1/oauth/tokens`."""
     client_id: Text | None = None
-    """The client's id. Snowflake Horizon takes none."""
+    """Snowflake Horizon takes none."""
     client_secret: RotatingSecret = Field(repr=False)
-    """The client's secret. As `${file:PATH}`, it is read again for each login."""
+    """As `${file:PATH}`, it is read again for each login."""
     scope: str | None = "catalog"
-    """The scope to ask for. With `""`, none is sent."""
+    """With `""`, no scope is sent."""
     audience: Text | None = None
-    """The audience to ask for, where the identity provider needs one."""
+    """For identity providers that need one."""
 
 
 class GoogleAuth(Options):
     type: Literal["google"]
-    """Log in to Google Cloud, as for BigLake. This needs `iceveil[google]`."""
+    """Log in to Google Cloud (BigLake). Needs `iceveil[google]`."""
     credentials_file: RelativePath | None = None
-    """A service account's key, or another of Google's credential files. Default: Application Default Credentials."""
+    """Any Google credential file. Default: Application Default Credentials."""
     scopes: OneOrMore = ("https://www.googleapis.com/auth/cloud-platform",)
     """The scopes to ask for."""
 
 
 class AzureAuth(Options):
     type: Literal["azure"]
-    """Log in to Microsoft Entra ID, as for OneLake. This needs `iceveil[azure]`."""
+    """Log in to Microsoft Entra ID (OneLake). Needs `iceveil[azure]`."""
     tenant_id: Text | None = None
-    """The application's tenant. Default: the identity that `DefaultAzureCredential` finds."""
+    """The application's tenant. Default: what `DefaultAzureCredential` finds."""
     client_id: Text | None = None
     """The application's id."""
     client_secret: RotatingSecret | None = Field(None, repr=False)
-    """The application's secret. Set it with `tenant_id` and `client_id`, or set none of them."""
+    """Set all of this, `tenant_id` and `client_id`, or none."""
     scope: Text = "https://storage.azure.com/.default"
     """The scope to ask for."""
     authority: Url | None = None
-    """A sovereign cloud's login server. Default: the public cloud's."""
+    """A sovereign cloud's login server."""
 
     @model_validator(mode="after")
     def _whole_application_or_none(self) -> Self:
@@ -132,17 +132,17 @@ class AzureAuth(Options):
 
 class SigV4Auth(Options):
     type: Literal["sigv4"]
-    """Sign each call with AWS Signature Version 4."""
+    """Sign calls with AWS Signature Version 4."""
     region: Text
-    """The AWS region to sign for."""
+    """The AWS region."""
     service: Text
-    """The AWS service to sign for, such as `glue` or `s3tables`."""
+    """Such as `glue` or `s3tables`."""
     access_key_id: Text | None = None
-    """The key to sign with. Default: the AWS credential chain."""
+    """Default: the AWS credential chain."""
     secret_access_key: Text | None = Field(None, repr=False)
-    """The secret of `access_key_id`. Set both or neither."""
+    """Set both this and `access_key_id`, or neither."""
     session_token: Text | None = Field(None, repr=False)
-    """The session token of a temporary key."""
+    """For a temporary key."""
 
     @model_validator(mode="after")
     def _both_keys_or_neither(self) -> Self:
@@ -158,31 +158,28 @@ class Upstream(Options):
     uri: BaseUrl
     """The catalog's address, without `/v1`."""
     warehouse: OneOrMore = ()
-    """The warehouses to serve. The first is the default, and any other is refused. Default: the catalog's own
-    default."""
+    """The warehouses to serve, the default first. Others are refused. Default: the catalog's default."""
     prefix: str | None = None
-    """The path prefix, for a catalog that needs one and does not announce it. Default: from its `/v1/config`."""
+    """The path prefix. Default: from the catalog's `/v1/config`."""
     auth: Auth = NoAuth()
-    """How the proxy logs in to the catalog."""
+    """The proxy's own login."""
     read_auth: Auth | None = None
-    """A login to which the catalog vends read-only keys. Exempt callers without `write` get those keys and read
-    straight from storage. Without it, they read through the proxy."""
+    """A login that gets read-only keys, so that exempt callers without `write` read storage directly instead of through
+    the proxy."""
     forward_caller_token: bool = False
-    """Send each caller's own token to the catalog, so that its access rules apply as well."""
+    """Send each caller's token to the catalog, so that its access rules apply too."""
     access_delegation: Literal["vended-credentials", "remote-signing", "none"] = "vended-credentials"
-    """How the proxy asks the catalog for access to the files that it reads. With `none`, no load of a table asks, not
-    even an engine's."""
+    """How the proxy asks for access to files. With `none`, no load asks, not even an engine's."""
     storage: dict[str, str] = Field({}, repr=False)
-    """FileIO settings for the proxy's reads. One that iceveil cannot honour is an error. Credentials that the catalog
-    vends are used too."""
+    """FileIO settings for the proxy's reads, besides vended credentials. An unsupported one is an error."""
     extra_locations: tuple[Text, ...] = ()
-    """Where a table's files may lie, besides under its own location. Every table may name files there."""
+    """Where any table's files may lie, besides its own location."""
     headers: dict[str, str] = Field({}, repr=False)
-    """Headers to send with every call, such as `Polaris-Realm`."""
+    """Sent with every call, such as `Polaris-Realm`."""
     ca_file: RelativePath | None = None
-    """Certificate authorities to trust besides the system's. Plugins' calls trust them too."""
+    """Further certificate authorities to trust, in plugins' calls too."""
     timeout: Period = 60
-    """The time for one call to the catalog. Past it the caller gets 503, or 502 for a commit that was sent."""
+    """The time for one call. Past it the caller gets 503, or 502 for a sent commit."""
 
     @property
     def default_warehouse(self) -> str | None:
@@ -206,35 +203,34 @@ _SHORTEST_STS_SECONDS = 900
 
 class Sts(Options):
     role_arn: Text
-    """The role to assume. A session policy narrows it to reading one governed table."""
+    """The role to assume, narrowed to reading one governed table."""
     endpoint: Url | None = None
-    """The STS server. Default: the store's `s3.endpoint`, or else AWS."""
+    """Default: the store's `s3.endpoint`, or else AWS."""
     duration: Annotated[Duration, Field(ge=_SHORTEST_STS_SECONDS)] = 3600
-    """How long the credentials last, from 15 minutes up to `store.key_grace`. They cannot be revoked. If the proxy
-    itself runs under an assumed role, AWS allows one hour at most, and that is used."""
+    """How long the credentials last, from 15m to `store.key_grace`. They cannot be revoked. AWS caps this at 1h if the
+    proxy runs under an assumed role."""
 
 
 class Store(Options):
     location: Annotated[Text, AfterValidator(_store_location)] = "store"
-    """A folder on a local disk, or an `s3://bucket/prefix` that replicas share."""
+    """A local folder, or an `s3://bucket/prefix` that replicas share."""
     storage: dict[str, str] = Field({}, repr=False)
-    """The bucket's `s3.*` settings, which override those of `upstream.storage`. Keys or encryption given here replace
-    that section's whole."""
+    """`s3.*` settings over `upstream.storage`. Keys or encryption here replace that section's whole."""
     ttl: Period = 24 * 3600
     """How long an object stays after its last use."""
     lease: Period = 3600
-    """How long the whole files of `sts` are safe from eviction after a plan. Keep it above your longest query."""
+    """How long a plan's files under `sts` are safe from eviction. Keep it above your longest query."""
     key_ttl: Period = 12 * 3600
     """How long storage keys and plan ids last."""
     key_grace: Duration = 3600
-    """How long storage keys outlive the login that got them. Setting `key_ttl` without this key lifts the limit."""
+    """How long storage keys outlive their login. Setting only `key_ttl` lifts this limit."""
     sts: Sts | None = None
-    """Lets engines that plan on the server read the store's bucket directly."""
+    """Lets engines that plan on the server read the bucket directly."""
     max_size: Size = 20 * 2**30
-    """Past this size, the least recently used chunks go, and then other objects. No read is refused for that, except a
-    plan under `sts` when leased files fill the store."""
+    """Past it, the least recently used chunks go, then other objects. Only a plan under `sts` is refused, when leased
+    files fill the store."""
     max_copy_size: Size = 10 * 2**30
-    """The most that one read may have prepared before it is listed. Past it the read gets 400."""
+    """The most that one read may prepare before listing. Past it the read gets 400."""
 
     @model_validator(mode="before")
     @classmethod
@@ -259,25 +255,23 @@ class Store(Options):
 
 class Builds(Options):
     executor: Literal["local", "ray"] = "local"
-    """Whether files are counted and prepared in the proxy or on a Ray cluster."""
+    """Where files are counted and prepared."""
     ray_address: Text = "auto"
-    """The Ray head's `host:port`, or `auto` for the cluster that this machine belongs to."""
+    """The Ray head's `host:port`, or `auto` for this machine's cluster."""
     concurrency: PositiveInt = Field(default_factory=lambda: min(os.cpu_count() or 1, 8))
-    """How many jobs of one caller a worker computes at once. As many again may be fetching, and four times as many
-    counting. Default: the number of cores, up to 8."""
+    """How many of one caller's jobs a worker computes at once. As many may be fetching, and four times as many
+    counting. Default: the cores, up to 8."""
     per_caller: PositiveInt = 8
-    """How many plans and manifest lists of one caller may wait for files to be counted or prepared, in one worker. The
-    next gets 503. Reads of files always queue."""
+    """How many of one caller's plans and manifest lists may wait in a worker. The next gets 503. File reads always
+    queue."""
     queue: PositiveInt = 256
-    """The same limit as `per_caller`, for all callers together."""
+    """The same, for all callers together."""
     copy_chunks: bool = True
-    """Copy the Parquet column chunks that no policy touches, instead of encoding them again."""
+    """Copy the Parquet chunks that no policy touches, without encoding them again."""
     lazy: bool | None = None
-    """Prepare a file when it is first read, instead of before it is listed. It cannot be true without `copy_chunks`.
-    Default: the value of `copy_chunks`."""
+    """Prepare a file when it is first read, not before listing it. Needs `copy_chunks`. Default: as `copy_chunks`."""
     max_counted_rows: PositiveInt = 2_000_000_000
-    """The most source rows that one manifest list may have to pass through a row filter or deletes. Past it the list
-    gets 400."""
+    """The most source rows that one manifest list may pass through filters or deletes. Past it the list gets 400."""
 
     @property
     def is_lazy(self) -> bool:
@@ -286,41 +280,38 @@ class Builds(Options):
     @model_validator(mode="after")
     def _declared_sizes_need_copied_chunks(self) -> Self:
         if self.lazy and not self.copy_chunks:
-            raise ValueError(
-                "`lazy` cannot be true with `copy_chunks: false`: a declared size would tell of hidden rows"
-            )
+            reason = "a declared size would tell of hidden rows"
+            raise ValueError(f"`lazy` cannot be true with `copy_chunks: false`: {reason}")
         return self
 
 
 class Limits(Options):
     memory: Size | None = None
-    """The memory for the whole proxy, which its workers share evenly: caches, work in progress and unsent bytes. Each
-    worker needs 300MiB or more. Default: nine tenths of the container's limit, or outside one half of the machine's
-    memory, up to 4GiB a worker."""
+    """For caches, work in progress and unsent bytes, shared evenly by the workers. Each needs 300MiB. Default: 90% of
+    the container's limit, or else half the machine's memory up to 4GiB a worker."""
     body_size: Size = 16 * 2**20
-    """The largest request body, after decompression. A larger one gets 413."""
+    """The largest request body, decompressed. More gets 413."""
     header_size: Size = 32 * 2**10
-    """The longest header or request line. A longer one gets 400. A login's body may be four times this."""
+    """The longest header or request line. More gets 400. A login's body may be four times this."""
     json_depth: Annotated[int, Field(gt=0, le=250)] = 200
-    """The deepest nesting in a request body, at most 250. A deeper one gets 400."""
+    """The deepest nesting in a body, up to 250. More gets 400."""
     filter_depth: Annotated[int, Field(gt=0, le=250)] = 150
-    """The deepest nesting in a scan's filter, at most 250. A deeper one gets 400."""
+    """The same, in a scan's filter."""
     in_list_length: PositiveInt = 100_000
-    """The most values in one list of a scan's filter. A longer list gets 400."""
+    """The longest list in a scan's filter. More gets 400."""
     client_timeout: Period = 75
-    """How long a client may idle, or take to send its headers, send its body or accept more of a file. A slow body gets
-    408; otherwise the connection is closed."""
+    """How long a client may idle, send headers or a body, or stall a download. A slow body gets 408; otherwise the
+    connection closes."""
     plugin_timeout: Period = 10
-    """The time for one call to a plugin. Past it the request gets 503."""
+    """The time for one plugin call. Past it the request gets 503."""
     plan_wait: Duration = 10
-    """How long a client that can poll waits for a plan, before it is told `submitted`."""
+    """How long a polling client waits for a plan before getting `submitted`."""
     requests_per_caller: PositiveInt = 16
-    """How many catalog requests of one caller are worked on at once. The rest wait, and after `client_timeout` get
-    503."""
+    """How many of one caller's catalog requests run at once. The rest wait, and get 503 after `client_timeout`."""
     reads_per_caller: PositiveInt = 64
-    """The same limit for requests to the S3 endpoint, until each one's answer begins."""
+    """The same for S3 requests, until each answer begins."""
     failed_logins: PositiveInt = 20
-    """How many logins from one address may fail in a minute. Further failures get 429, and valid logins still pass."""
+    """Failed logins allowed per address and minute. Further failures get 429; valid logins still pass."""
 
 
 class Tls(Options):
@@ -332,9 +323,9 @@ class Tls(Options):
 
 class Shutdown(Options):
     delay: Duration = 0
-    """How long to keep accepting after going unready, so that load balancers notice."""
+    """How long to keep accepting once unready, so that load balancers notice."""
     timeout: Period = 60
-    """How long the requests in flight have to finish."""
+    """How long requests in flight have to finish."""
 
 
 class PluginEntry(Options):
@@ -343,23 +334,23 @@ class PluginEntry(Options):
     model_config = ConfigDict(extra="allow")
 
     plugin: Text
-    """The name of an installed plugin."""
+    """An installed plugin."""
     name: Text | None = None
-    """What this entry is called in audit records and metrics. Default: the plugin's name."""
+    """Its name in audit records and metrics. Default: the plugin's."""
 
 
 class IdentityEntry(PluginEntry):
     user_prefix: str = ""
-    """Put before each user's name, so that two sources' users cannot collide."""
+    """Put before user names, so that two sources' cannot collide."""
 
 
 class Delegation(Options):
     actor: Text
-    """The user name of the shared engine."""
+    """The shared engine's user name."""
     users: tuple[Text, ...] = Field(min_length=1)
-    """Whom the actor may act for. `*` matches any run of characters."""
+    """Whom it may act for. `*` matches any characters."""
     except_users: tuple[Text, ...] = ()
-    """Whom the actor may never act for. `*` works here too."""
+    """Whom it may never act for, also with `*`."""
 
     def allows(self, actor: str, user: str) -> bool:
         def named(patterns: tuple[str, ...]) -> bool:
@@ -370,13 +361,13 @@ class Delegation(Options):
 
 class Listing(Options):
     tables: tuple[TableName, ...]
-    """The full names of the shared tables."""
+    """The shared tables' full names."""
     consumers: tuple[Text, ...]
-    """The users who may read them. Each needs the role `external`."""
+    """Who may read them. Each needs the role `external`."""
     warehouse: Text | None = None
-    """Where the tables are. Default: the first of `upstream.warehouse`."""
+    """Default: the first of `upstream.warehouse`."""
     expires: Moment | None = None
-    """When its consumers lose access. A date means the start of that day, and a time without an offset is in UTC."""
+    """When access ends. A date means that day's start; without an offset, in UTC."""
 
     @property
     def has_expired(self) -> bool:
@@ -385,46 +376,45 @@ class Listing(Options):
 
 class ConsoleLogin(Options):
     issuer: Url
-    """The OpenID Connect provider. A `jwt` entry of `identity` must accept the access tokens that it issues."""
+    """The OpenID Connect provider. A `jwt` entry must accept its access tokens."""
     client_id: Text
     """A client whose redirect URI is `<public_url>/iceveil/console/callback`."""
     client_secret: Text | None = Field(None, repr=False)
-    """Default: the client is a public one."""
+    """Default: a public client."""
     scope: Text = "openid"
-    """The scopes to ask for, separated by spaces."""
+    """The scopes, separated by spaces."""
 
 
 class Console(Options):
     roles: tuple[Text, ...] = Field(min_length=1)
-    """Who may sign in. They see every table's name and columns, the policies and the audit trail."""
+    """Who may sign in. They see all tables' names and columns, the policies and the audit trail."""
     login: ConsoleLogin | None = None
-    """Single sign-on. Without it, people sign in with an access token."""
+    """Single sign-on. Without it, people paste an access token."""
     session_ttl: Period = 8 * 3600
-    """How long a session lasts at most. It never outlasts the credential that began it."""
+    """The longest session. It never outlasts its credential."""
 
 
 class Settings(Document):
     listen: Listen = Address("127.0.0.1", 8181)
-    """Where the catalog API and governed files are served."""
+    """Serves the catalog API and governed files."""
     admin_listen: Listen = Address("127.0.0.1", 9464)
-    """Where `/healthz`, `/readyz` and `/metrics` are served, with no login."""
+    """Serves `/healthz`, `/readyz` and `/metrics`, with no login."""
     public_url: BaseUrl | None = None
-    """How engines reach the proxy. It may have a path, which a load balancer may keep or strip. Default: from
-    `listen`."""
+    """How engines reach the proxy. A load balancer may keep or strip its path. Default: from `listen`."""
     secret: Annotated[OneOrMore, AfterValidator(_long_enough)] = Field(repr=False)
-    """32 or more characters that seal tokens, keys and plan ids. In a list, the first seals and all can open."""
+    """32 or more characters that seal tokens, keys and plan ids. In a list, the first seals and all open."""
     hash_key: Annotated[str, AfterValidator(_long_enough)] | None = Field(None, repr=False)
-    """32 or more characters for `keyed_hash`. It is separate from `secret`, so that rotating that changes no data."""
+    """32 or more characters for `keyed_hash`. It differs from `secret`, so that rotation changes no data."""
     workers: PositiveInt = 1
     """How many processes share the ports."""
     decision_ttl: Duration = 5
     """How long file reads and remote policy answers may reuse a decision."""
     policy_check_interval: Duration = 900
-    """How often each worker holds the policies against the catalog, besides at each reload. 0 turns both off."""
+    """How often each worker checks the policies against the catalog, besides at reloads. 0 turns both off."""
     access_token_ttl: Period = 3600
     """How long a token from `/v1/oauth/tokens` lasts."""
     trusted_proxies: tuple[IPvAnyNetwork, ...] = ()
-    """The networks of load balancers whose `X-Forwarded-For` gives the client's address."""
+    """Load balancers whose `X-Forwarded-For` gives the client's address."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
     tls: Tls | None = None
@@ -432,23 +422,23 @@ class Settings(Document):
     shutdown: Shutdown = Shutdown()
     """How the proxy stops on SIGTERM."""
     upstream: Upstream
-    """The catalog that iceveil stands in front of."""
+    """The catalog behind iceveil."""
     store: Store = Field(default={})  # type: ignore[assignment]  # Validated, so that it lies beside the file.
     """The cache of governed files."""
     builds: Builds = Field(default_factory=Builds)
     """How governed files are counted and prepared."""
     limits: Limits = Limits()
-    """Bounds on each request. The counts are for one worker."""
+    """Bounds on requests. Counts are per worker."""
     console: Console | None = None
-    """Serves the web console at `/iceveil/console/` on `listen`."""
+    """Serves the web console at `/iceveil/console/`."""
     identity: tuple[IdentityEntry, ...] = Field(min_length=1)
-    """The plugins that identify callers. They are tried in order."""
+    """The plugins that identify callers, tried in order."""
     policy: tuple[PluginEntry, ...] = Field(min_length=1)
-    """The plugins that decide what each caller may do and see."""
+    """The plugins that decide what callers may do and see."""
     audit: tuple[PluginEntry, ...] = Field((PluginEntry(plugin="stdout"),), min_length=1)
-    """The sinks that receive each audit record, in order."""
+    """The sinks of audit records, in order."""
     delegation: tuple[Delegation, ...] = ()
-    """The shared engines that may act for other users."""
+    """Shared engines that may act for other users."""
     listings: dict[Text, Listing] = Field({})
     """Read-only catalogs for outside consumers, by name."""
 

@@ -1,6 +1,7 @@
 """Runs heavy work in low-priority processes, so that it never holds the event loop or its interpreter's lock."""
 
 import asyncio
+import gc
 import os
 import pickle
 import signal
@@ -9,14 +10,15 @@ from asyncio.subprocess import PIPE, Process
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import Any, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from iceveil.api import ConfigError, Refusal, Unavailable
 from iceveil.config.load import Config
-from iceveil.gate.decision.revision import Revision
-from iceveil.runtime.build import Runtime, open_runtime
 from iceveil.telemetry.logs import configure_logs
 from iceveil.telemetry.metrics import WORKERS_DIRECTORY
+
+if TYPE_CHECKING:
+    from iceveil.runtime.build import Runtime
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,14 +55,13 @@ class Background:
 
     async def with_runtime(
         self,
-        runtime: Runtime,
-        function: Callable[Concatenate[Runtime, P], Awaitable[T]],
+        runtime: "Runtime",
+        function: Callable[Concatenate["Runtime", P], Awaitable[T]],
         *arguments: P.args,
         **keywords: P.kwargs,
     ) -> T:
         """Call a function with a runtime like this one. Refuses if the files no longer hold the revision in force."""
-        policies = runtime.policies
-        in_force = _in_force(runtime.config, policies), policies.revision
+        in_force = _in_force(runtime.config, runtime.policies.config), runtime.policies.revision
         return cast(T, await self._run(Job(function, arguments, keywords, self._seconds, in_force)))
 
     async def close(self) -> None:
@@ -114,10 +115,10 @@ class Background:
         _kill(process)
 
 
-def _in_force(started: Config, policies: Revision) -> Config:
+def _in_force(started: Config, latest: Config) -> Config:
     """The configuration in force. A reload reads every setting, but only these take effect before a restart."""
-    reloaded = {key: getattr(policies.config.settings, key) for key in ("policy", "listings", "delegation")}
-    plugins = (*started.specs("identity"), *policies.config.specs("policy"), *started.specs("audit"))
+    reloaded = {key: getattr(latest.settings, key) for key in ("policy", "listings", "delegation")}
+    plugins = (*started.specs("identity"), *latest.specs("policy"), *started.specs("audit"))
     return replace(started, settings=started.settings.model_copy(update=reloaded), plugins=plugins)
 
 
@@ -133,7 +134,9 @@ class _LastRuntime:
         self._stack = stack
         self._runtime: Runtime | None = None
 
-    async def under(self, config: Config, revision: str) -> Runtime:
+    async def under(self, config: Config, revision: str) -> "Runtime":
+        from iceveil.runtime.build import open_runtime  # A process that only reads the trail starts without Polars.
+
         if self._runtime is None or self._runtime.policies.revision != revision:
             self._runtime = None
             await self._stack.aclose()
@@ -173,6 +176,7 @@ async def _serve() -> None:
 def main() -> None:
     """Answer jobs from standard input until it closes. This is the program of a background process."""
     os.nice(_NICENESS)
+    gc.set_threshold(20_000)  # As in a worker: by default, imports alone set off hundreds of collections.
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the proxy, which then ends this process.
     configure_logs("warning")
     asyncio.run(_serve())

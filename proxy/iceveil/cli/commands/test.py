@@ -446,7 +446,7 @@ def _config(data: dict[str, Any], path: Path, problems: list[Problem]) -> Config
     stand_ins = STAND_INS | {"upstream": STAND_INS["upstream"] | {"warehouse": warehouses}}
     settings = validate(Settings, stand_ins | {key: data[key] for key in _USED if key in data}, path, known=problems)
     # The sinks are only to learn which tables no grant may change. Some may need secrets that are not set here.
-    specs = (*plugin_specs("policy", data, path, problems), *plugin_specs("audit", data, path, []))
+    specs = (*plugin_specs(["policy"], data, path, problems), *plugin_specs(["audit"], data, path, []))
     if problems:
         raise ConfigError(problems)
     return Config(path, settings, specs)
