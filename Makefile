@@ -3,6 +3,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 # The percentage of lines and branches that gate/ and policy/ must each reach.
 COVERAGE_FLOOR := 97
+# Four even on two cores, since many tests wait. A worker takes whole files, in order, and so shares their fixtures.
+PARALLEL := -n 4 --dist loadfile --no-loadscope-reorder
 
 # The tests start many Python processes, and each would compile iceveil anew.
 unexport PYTHONDONTWRITEBYTECODE
@@ -21,12 +23,12 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 unit: $(INSTALLED)
-	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile
+	$(BIN)/pytest -q $(PARALLEL)
 
 coverage: $(INSTALLED)  ## The tests of `unit` with branch coverage; it reports even if one fails
 	$(BIN)/coverage erase
 	status=0; \
-	$(BIN)/coverage run -m pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS) || status=1; \
+	$(BIN)/coverage run -m pytest -q $(PARALLEL) $(ARGS) || status=1; \
 	$(BIN)/coverage combine -q && $(BIN)/coverage report || status=1; \
 	for part in gate policy; do \
 		printf '%s/ (floor $(COVERAGE_FLOOR)): ' $$part; \

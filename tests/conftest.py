@@ -1,8 +1,10 @@
 import gc
 import os
+import sqlite3
 
 import pytest
 from hypothesis import HealthCheck, settings
+from sqlalchemy import Engine, event
 
 from tests.support.aws import OFFLINE_AWS
 from tests.support.catalog import Catalog
@@ -16,12 +18,26 @@ settings.register_profile("quick", max_examples=100, derandomize=True, database=
 settings.register_profile("long", max_examples=10_000, **_PATIENT)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
+_STARTED_ANEW = ("tests/server/test_lifecycle.py", "tests/interop/", "tests/deploy/", "tests/benchmarks/")
+_LONGEST = ("tests/server/test_lifecycle.py", "tests/runtime/test_reload.py")
+
+
+@event.listens_for(Engine, "connect")
+def _skip_syncing(connection, _):
+    """The tests' SQLite catalogs need not outlive a power cut."""
+    if isinstance(connection, sqlite3.Connection):
+        connection.execute("PRAGMA synchronous = OFF")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
-    """Fork proxies, except where the subject is a real deployment, or coverage must see each process start."""
-    is_whole_system = item.nodeid.startswith(("tests/interop/", "tests/deploy/", "tests/benchmarks/"))
-    Deployment.may_fork = not is_whole_system and "COVERAGE_PROCESS_CONFIG" not in os.environ
+    """Fork proxies, unless the test is about their processes or coverage must see each one start."""
+    Deployment.may_fork = not (item.nodeid.startswith(_STARTED_ANEW) or "COVERAGE_PROCESS_CONFIG" in os.environ)
+
+
+def pytest_collection_modifyitems(items):
+    """Begin with the longest files, so that no xdist worker is left with one at the end."""
+    items.sort(key=lambda item: not item.nodeid.startswith(_LONGEST))
 
 
 def pytest_collection_finish():

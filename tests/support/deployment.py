@@ -108,6 +108,8 @@ class Deployment:
 
     def start(self):
         if self._forks:
+            # A proxy doubts a file written in the 0.1 s before it starts: it reloads it, and holds a looser edit.
+            time.sleep(0.11)
             self.process = Forked(["serve", "--config", self.config_path], self.env, self.log_path, self.log_path)
             eventually(self._is_ready, 90)
         else:
