@@ -171,3 +171,9 @@ def test_a_temporary_function_or_a_clone_loses_no_mask(databricks):
     databricks(START + SET_MASK + temporary).reads(PEOPLE, "", *STARRED)
     clone = "CREATE TABLE blank (ssn STRING); CREATE OR REPLACE TABLE people DEEP CLONE blank;"
     databricks(START + SET_MASK + clone, status=1).denies(PEOPLE, "")
+
+
+def test_use_schema_is_still_needed_once_its_last_holder_has_lost_it(run_import):
+    source = "GRANT SELECT ON TABLE main.hr.people TO a; GRANT USE SCHEMA ON CATALOG main TO a;"
+    run_import("databricks", source).allows("main.hr.people", "a")
+    run_import("databricks", f"{source} REVOKE USE SCHEMA ON CATALOG main FROM a").denies("main.hr.people", "a")

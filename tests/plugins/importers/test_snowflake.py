@@ -654,6 +654,12 @@ def test_usage_is_revoked_however_it_was_granted(snowflake, granted, revoked):
     imported.denies(PEOPLE, "B")
 
 
+def test_usage_is_still_needed_once_its_last_holder_has_lost_it(snowflake):
+    source = "grant select on table hr.people to a; grant usage on all schemas in database lake to a;"
+    snowflake(source).allows(PEOPLE, "A")
+    snowflake(f"{source} revoke usage on all schemas in database lake from a").denies(PEOPLE, "A")
+
+
 def test_a_temporary_table_leaves_its_namesake_as_it_is(snowflake):
     scratch = "create or replace temporary table people (id int); drop table people;"
     snowflake(f"{START} {CREATE} {SET_STARS} {scratch}").reads(PEOPLE, "ANALYST", *STARRED)

@@ -406,7 +406,7 @@ def _require_usage(account: Account, draft: Draft, held: dict[Grantee, dict[str,
     """Deny a database or schema to those who have a grant in it, but lack the right to use it."""
     for path, each in list(account.objects.items()):
         database = account.objects.get(path[:1])
-        if len(path) > 1 and database and any(key.name == "USAGE OF SCHEMAS" for key in database.privileges):
+        if len(path) > 1 and database and database.schemas_need_usage:
             account.at(path[:2], each.line).needs_usage = True
     for path, target in account.objects.items():
         if len(path) == 3 or not target.needs_usage:

@@ -127,6 +127,8 @@ class Securable:
     privileges: dict[DdlPrivilege, Held] = field(default_factory=dict)
     needs_usage: bool = False
     """Whether the files say who may use this database or schema."""
+    schemas_need_usage: bool = False
+    """Likewise, for all of this database's schemas at once."""
     future_kinds: set[str | None] = field(default_factory=set)
     """The kinds of table for which it has had a FUTURE grant of its own."""
 

@@ -184,6 +184,7 @@ class DatabricksReader(DdlReader):
 def _change(target: Securable, verb: str, who: Grantee, names: list[str], line: Line) -> None:
     if "ALL PRIVILEGES" in names or "ALL" in names:
         names = ["SELECT", "MODIFY", "USAGE", "USAGE OF SCHEMAS"]
+    target.schemas_need_usage |= verb != "REVOKE" and "USAGE OF SCHEMAS" in names
     for name in names:
         granted, denied = DdlPrivilege(who, name, "inherited"), DdlPrivilege(who, name, "denied")
         if verb == "REVOKE":

@@ -307,6 +307,7 @@ class SnowflakeReader(DdlReader):
         names = list(_ALL) if names in (["ALL"], ["ALL PRIVILEGES"]) else names
         if bulk == "SCHEMA":
             bulk, names = None, ["USAGE OF SCHEMAS"] * ("USAGE" in names)
+            self.account.objects[path].schemas_need_usage |= bool(names)
         if verb == "GRANT" and names == ["OWNERSHIP"]:
             revokes_all = replace(cursor, position=0).seek("REVOKE CURRENT GRANTS") is not None
             related = [*dict(self.account.around(path)), *self.account.within(path)]
