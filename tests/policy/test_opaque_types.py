@@ -2,7 +2,8 @@
 
 import pytest
 
-from iceveil.policy import lint, without_opaque
+from iceveil.policy import lint
+from iceveil.policy.field_history import without_opaque
 from iceveil.policy.tree import NULL
 from tests.policy.kit import (
     arrow,

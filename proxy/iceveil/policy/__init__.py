@@ -1,12 +1,11 @@
 """Folds restrictions with a caller's identity, binds them to a table, and compiles them for Polars."""
 
 from iceveil.opaque import is_opaque
-from iceveil.policy.field_history import FieldHistory, attached_ids, select, without_opaque
+from iceveil.policy.field_history import FieldHistory, attached_ids, select
 from iceveil.policy.folding import Folded, check_expression, expression_of, fold, uses_hash_key
-from iceveil.policy.lint import LintFinding, lint
+from iceveil.policy.lint import lint
 from iceveil.policy.mapping_tables import MappingTable
-from iceveil.policy.polars.output_size import SizeBound
-from iceveil.policy.redaction import NO_REDACTION, Derivation, Program, Redaction
+from iceveil.policy.redaction import NO_REDACTION, Program, Redaction
 from iceveil.policy.resolution import Evaluation, Resolution, may_return, resolve
 from iceveil.policy.schema_changes import check_mapping_change, check_schema_change
 from iceveil.policy.tree import TAG_FUNCTIONS
@@ -14,16 +13,13 @@ from iceveil.policy.tree import TAG_FUNCTIONS
 __all__ = [
     "NO_REDACTION",
     "TAG_FUNCTIONS",
-    "Derivation",
     "Evaluation",
     "FieldHistory",
     "Folded",
-    "LintFinding",
     "MappingTable",
     "Program",
     "Redaction",
     "Resolution",
-    "SizeBound",
     "attached_ids",
     "check_expression",
     "check_mapping_change",
@@ -36,5 +32,4 @@ __all__ = [
     "resolve",
     "select",
     "uses_hash_key",
-    "without_opaque",
 ]

@@ -53,13 +53,17 @@ def without_opaque(type_: Json | str) -> Json | str | None:
     return {**type_, **inside} if all(inside.values()) else None
 
 
-def as_field(field: Json) -> NestedField:
+def _as_field(field: Json) -> NestedField:
     """Parse a field's JSON into PyIceberg's `NestedField`, as `without_opaque` leaves it, or else as `unknown`."""
     try:
         type_ = without_opaque(field["type"]) or "unknown"
         return NestedField.model_validate({"required": False, **field, "type": type_})
     except Exception:  # PyIceberg has no one error for a type that it does not know.
         raise PolicyError("a column has a type that iceveil cannot read") from None
+
+
+def _as_type(type_: Json | str) -> IcebergType:
+    return _as_field({"id": 0, "name": "", "type": type_}).field_type
 
 
 class FieldHistory:
@@ -78,7 +82,8 @@ class FieldHistory:
         self.history: dict[int, list[SchemaField]] = defaultdict(list)
         self._named: dict[tuple[int, str], set[int]] = defaultdict(set)
         self._inside: dict[int, set[int]] = defaultdict(set)
-        for each in (*(found for schema in schemas for found in walk_fields(schema)), *self.current.values()):
+        earlier = schemas[:-1] if schemas and schemas[-1] is current else schemas
+        for each in (*(found for schema in earlier for found in walk_fields(schema)), *self.current.values()):
             self.history[each.id].append(each)
             self._named[each.parent, fold_case(each.path[-1])].add(each.id)
             self._inside[each.parent].add(each.id)
@@ -99,7 +104,7 @@ class FieldHistory:
     def types(self, field_id: int) -> list[IcebergType]:
         """Every type that the field has had, the newest first."""
         distinct = {repr(each.json["type"]): each.json["type"] for each in reversed(self.history[field_id])}
-        return [as_field({"id": field_id, "name": "", "type": type_}).field_type for type_ in distinct.values()]
+        return list(map(_as_type, distinct.values()))
 
     def ids_named(self, path: Name) -> list[int]:
         """Every field id that has had the name, also inside a struct that has since been renamed."""
@@ -190,7 +195,7 @@ class FieldHistory:
     def top_fields(self, field_ids: Iterable[int]) -> tuple[NestedField, ...]:
         """The top-level columns that hold these fields, each as it was when it last did."""
         tops = {self.newest(each).top: each for each in sorted(field_ids, key=lambda each: each in self.current)}
-        return tuple(as_field(self._top_holding(top, inner)) for top, inner in sorted(tops.items()))
+        return tuple(_as_field(self._top_holding(top, inner)) for top, inner in sorted(tops.items()))
 
     def _top_holding(self, top: int, inner: int) -> Json:
         versions = (each.json for each in reversed(self.history[top]))
@@ -257,7 +262,7 @@ def _promote_field(field: Json, types: Mapping[int, t.IcebergType]) -> Json:
             return {**field, "type": promote(kind, types)}
         inside = {each["name"]: _promote_field(each, types)["type"] for each in child_fields(kind)}
         return {**field, "type": {**kind, **inside}}
-    if new is None or not _is_promotion(as_field({"id": field["id"], "name": "", "type": kind}).field_type, new):
+    if new is None or not _is_promotion(_as_type(kind), new):
         return field
     changes: dict[str, Any] = {"type": str(new)}
     if kind == "date":

@@ -7,8 +7,8 @@ from random import Random
 import polars as pl
 import pytest
 
-from iceveil.policy import SizeBound
 from iceveil.policy.polars.compiler import FUNCTIONS
+from iceveil.policy.polars.output_size import SizeBound
 from tests.policy.generator import FIELDS, FORMS, MAPPINGS, WHO, WORDS, random_expression, random_rows
 from tests.policy.kit import (
     arrow,
