@@ -46,8 +46,14 @@ class Imported:
         self.expect(table, roles, verdict="exempt", can_write=can_write, **caller)
 
 
+@pytest.fixture(scope="session")
+def checked_outputs():
+    """What has passed `iceveil check` already. Many ways to write a source print the same policies."""
+    return set()
+
+
 @pytest.fixture
-def run_import(tmp_path, monkeypatch):
+def run_import(tmp_path, monkeypatch, checked_outputs):
     monkeypatch.chdir(tmp_path)
 
     def run(system, *sources, tables=None, flags=(), status=0):
@@ -62,12 +68,14 @@ def run_import(tmp_path, monkeypatch):
             assert result.stdout == ""
         else:
             Path("policies.yaml").write_text(result.stdout)
+        if status != 2 and result.stdout not in checked_outputs:
             settings = {"secret": "s" * 32, "upstream": {"uri": "http://127.0.0.1:1"}}
             settings["identity"] = [{"plugin": "tokens", "file": "tokens.yaml"}]
             settings["policy"] = [{"plugin": "rules", "file": "policies.yaml"}]
             Path("iceveil.yaml").write_text(yaml.safe_dump(settings))
             checked = cli("check", "--offline", "--config", "iceveil.yaml")
             assert checked.exit_code == 0, checked.output + result.stdout
+            checked_outputs.add(result.stdout)
         given = {
             name: {"columns": columns, "rows": [dict(zip(columns, row, strict=True)) for row in rows]}
             for name, (columns, *rows) in (tables or {}).items()
