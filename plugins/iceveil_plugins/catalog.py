@@ -20,6 +20,7 @@ from iceveil.api import (
     PolicyKind,
     Restriction,
     Table,
+    child_fields,
     fold_case,
     format_name,
 )
@@ -54,21 +55,13 @@ def kind_of(type_: Json | str) -> str:
 
 def fields_in(type_: Json | str, parent: SchemaField | None = None) -> Iterator[SchemaField]:
     """Every field at any depth of a schema or type."""
-    if isinstance(type_, str):
-        return
     path, ancestors = (parent.path, (*parent.ancestors, parent.id)) if parent else ((), ())
     within = parent.within if parent else frozenset()
-    children = [
-        SchemaField(each["id"], (*path, each["name"]), each["type"], bool(each.get("required")), ancestors, within)
-        for each in type_.get("fields", ())
-    ]
-    children += [
-        SchemaField(type_[f"{p}-id"], (*path, p), type_[p], type_.get(f"{p}-required", True), ancestors, within | {p})
-        for p in ("element", "key", "value")
-        if f"{p}-id" in type_
-    ]
-    for child in children:
-        yield child
+    for each in child_fields(type_):
+        name, required, inside = each["name"], bool(each.get("required")), within
+        if not isinstance(type_, str) and "fields" not in type_:
+            required, inside = type_.get(f"{name}-required", True), within | {name}
+        yield (child := SchemaField(each["id"], (*path, name), each["type"], required, ancestors, inside))
         yield from fields_in(child.type, child)
 
 

@@ -1,17 +1,23 @@
 """The `jwt` identity plugin: bearer tokens signed by an identity provider."""
 
+import time
+
+from cachetools import LRUCache
 from pydantic import Field
 
 from iceveil.api import Context, Credential, Mismatch, OneOrMore, Principal, Unauthenticated
-from iceveil_plugins.common.credentials import names_workload_provider
-from iceveil_plugins.oidc.keys import ALGORITHMS, Algorithm, IssuerOptions, KeySet
-from iceveil_plugins.oidc.tokens import (
+from iceveil_plugins.common import names_workload_provider
+from iceveil_plugins.oidc import (
+    ALGORITHMS,
     DEFAULT_LEEWAY,
+    Algorithm,
     ClaimMapping,
+    IssuerOptions,
+    Key,
+    KeySet,
     Leeway,
     Token,
     TokenExpired,
-    VerifiedTokens,
     check_holds_roles,
     check_is_login,
     quoted,
@@ -19,18 +25,20 @@ from iceveil_plugins.oidc.tokens import (
     verify,
 )
 
+_CACHED_TOKENS = 4096
+
 
 class JwtOptions(IssuerOptions):
     audience: OneOrMore
     """The token's `aud` must hold one of these. With `[]`, it must have no `aud`."""
     algorithms: tuple[Algorithm, ...] = Field(ALGORITHMS, min_length=1)
-    """The signature algorithms to accept. Shared secrets (`HS*`) and RSA keys under 2048 bits are never accepted."""
+    """Accepted signatures. Never shared secrets (`HS*`), or RSA keys under 2048 bits."""
     leeway: Leeway = DEFAULT_LEEWAY
-    """How far the issuer's clock may be off, at most 5 minutes."""
+    """Allowed clock skew, at most 5 minutes."""
     claims: ClaimMapping = ClaimMapping()
     """Where the user, roles and tags are in the token."""
     accept_id_tokens: bool = False
-    """Accept every ID token. Set it only for an issuer whose ID tokens always hold every mapped claim."""
+    """Accept every ID token. Safe only if they always hold every mapped claim."""
 
 
 class JwtIdentity:
@@ -41,7 +49,8 @@ class JwtIdentity:
     def __init__(self, options: JwtOptions) -> None:
         options.key_source.check_file()
         self._options = options
-        self._verified = VerifiedTokens(options.leeway)
+        self._verified: LRUCache[str, tuple[Principal, float, Key]] = LRUCache(_CACHED_TOKENS)
+        """Each token's principal, which holds until that time or until the key leaves the set."""
         self._keys: KeySet | None = None
 
     async def start(self, context: Context) -> None:
@@ -54,12 +63,13 @@ class JwtIdentity:
     async def identify(self, credential: Credential) -> Principal | None:
         if names_workload_provider(credential.headers):
             return None
-        if known := self._verified.get(credential.secret):
-            return known
+        assert self._keys, "start() comes first"
+        known = self._verified.get(credential.secret)
+        if known and time.time() < known[1] and self._keys.holds(known[2]):
+            return known[0]
         token = read_token(credential.secret)
         if token is None or self._mismatch(token):
             return None
-        assert self._keys, "start() comes first"
         mapping = self._options.claims
         try:
             key = await verify(token, self._keys, self._options.algorithms, self._options.leeway)
@@ -68,14 +78,8 @@ class JwtIdentity:
         check_is_login(token)
         if not self._options.accept_id_tokens:
             check_holds_roles(token, mapping)
-        principal = Principal(
-            user=mapping.user_in(token.claims),
-            roles=mapping.roles_in(token.claims),
-            tags=mapping.tags_in(token.claims),
-            expires_at=token.claims["exp"],
-            catalog_token=token.text,
-        )
-        self._verified.add(token, principal, self._keys, key)
+        principal = mapping.principal(token.claims, token.text, token.claims["exp"])
+        self._verified[token.text] = (principal, token.claims["exp"] + self._options.leeway, key)
         return principal
 
     async def explain_mismatch(self, credential: Credential) -> Mismatch | None:

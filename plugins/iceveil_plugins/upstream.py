@@ -21,9 +21,8 @@ from iceveil.api import (
     Unavailable,
     Url,
 )
-from iceveil_plugins.common.credentials import OWN_PREFIX, TOKEN_PREFIX, names_workload_provider
-from iceveil_plugins.common.replies import read_object
-from iceveil_plugins.oidc.tokens import ClaimMapping, ClaimPaths, read_token
+from iceveil_plugins.common import OWN_PREFIX, TOKEN_PREFIX, names_workload_provider
+from iceveil_plugins.oidc import ClaimMapping, ClaimPaths, read_object, read_token
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +34,7 @@ _ERROR_CODE = re.compile(r"(in|un)[a-z_]{1,30}")
 
 class CatalogClaims(ClaimMapping):
     roles: ClaimPaths = ()
-    """The claims that each hold a role or a list of roles."""
+    """Claims that hold a role or a list of roles."""
 
     @model_validator(mode="after")
     def _no_scope(self) -> Self:
@@ -48,11 +47,11 @@ class UpstreamOptions(Options):
     token_url: Url | None = None
     """Where logins go. Default: the catalog's own `/v1/oauth/tokens`."""
     scope: Text = "catalog"
-    """Sent when the caller's scope is absent, `catalog` or `session:role:...`. Any other scope is passed on."""
+    """Replaces a scope that is absent, `catalog` or `session:role:...`. Others are passed on."""
     headers: dict[str, str] = Field({}, repr=False)
-    """Headers to send with each login, such as `Polaris-Realm`. Those of `upstream.headers` are not sent."""
+    """Sent with each login, such as `Polaris-Realm`. `upstream.headers` are not."""
     claims: CatalogClaims = CatalogClaims()
-    """Where the user, roles and tags are, if the catalog's token is a JWT. The scope cannot be mapped."""
+    """As for `jwt`, if the catalog's token is one. The scope cannot be mapped."""
 
 
 class UpstreamIdentity:
@@ -143,10 +142,4 @@ def _principal(client_id: str, reply: Json, mapping: ClaimMapping) -> Principal:
     lifetime = str(reply.get("expires_in"))
     ends = [time.time() + float(lifetime)] if re.fullmatch(r"\d{1,10}(\.\d+)?", lifetime) else []
     ends += [claims["exp"]] if isinstance(claims.get("exp"), int | float) else []
-    return Principal(
-        user=mapping.user_in(claims),
-        roles=mapping.roles_in(claims),
-        tags=mapping.tags_in(claims),
-        expires_at=min(ends, default=time.time() + _UNSTATED_LIFETIME),
-        catalog_token=text,
-    )
+    return mapping.principal(claims, text, min(ends, default=time.time() + _UNSTATED_LIFETIME))

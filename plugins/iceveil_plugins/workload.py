@@ -10,10 +10,13 @@ import orjson
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from iceveil.api import Context, Credential, Mismatch, OneOrMore, Options, Principal, Text, Unauthenticated
-from iceveil_plugins.common.credentials import WORKLOAD_HEADERS, checked_role, names_workload_provider
-from iceveil_plugins.oidc.keys import ALGORITHMS, IssuerOptions, KeySet, KeySource
-from iceveil_plugins.oidc.tokens import (
+from iceveil_plugins.common import WORKLOAD_HEADERS, checked_role, names_workload_provider
+from iceveil_plugins.oidc import (
+    ALGORITHMS,
     DEFAULT_LEEWAY,
+    IssuerOptions,
+    KeySet,
+    KeySource,
     Leeway,
     Token,
     TokenExpired,
@@ -37,15 +40,15 @@ _SUBJECTS = {
 
 class Workload(IssuerOptions):
     user: Text
-    """The user that this workload becomes."""
+    """The user that it becomes."""
     role: Annotated[Text, AfterValidator(checked_role)]
-    """The one role that it gets."""
+    """Its one role."""
     type: Annotated[Provider, BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)]
     """The platform that signs its token."""
     subject: Text
     """AWS: the role's ARN. AZURE: the object id. GCP: the service account's unique id. OIDC: the `sub`."""
     audience: OneOrMore = Field(min_length=1)
-    """The token's `aud` must hold one of these. Choose one that no other service uses."""
+    """The token's `aud` must hold one of these. No other service should use it."""
 
     @model_validator(mode="before")
     @classmethod
@@ -80,7 +83,7 @@ class WorkloadOptions(Options):
     identities: tuple[Workload, ...]
     """The workloads that may log in."""
     leeway: Leeway = DEFAULT_LEEWAY
-    """How far an issuer's clock may be off, at most 5 minutes."""
+    """Allowed clock skew, at most 5 minutes."""
 
     @model_validator(mode="after")
     def _no_workload_twice(self) -> Self:

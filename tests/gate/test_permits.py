@@ -11,7 +11,7 @@ import iceveil
 from iceveil.api import Principal, Refusal
 from iceveil.config.load import load_config
 from iceveil.gate.permits import Relay
-from iceveil.gate.writes.write_gate import Creation
+from iceveil.gate.writes import Creation
 from iceveil.runtime.build import open_runtime
 from iceveil.telemetry.audit import AuditEntry
 from iceveil.tokens.sessions import Session

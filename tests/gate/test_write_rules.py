@@ -5,8 +5,8 @@ import json
 import pytest
 
 from iceveil.api import BadRequest, Privilege, Table
+from iceveil.gate import changes
 from iceveil.gate.signing import objects_touched
-from iceveil.gate.writes import changes
 
 WRITE, MANAGE, LOCATE = Privilege.WRITE, Privilege.MANAGE, Privilege.LOCATE
 MAPPING = "schema.name-mapping.default"

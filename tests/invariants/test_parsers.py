@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from iceveil.api import BadRequest, Privilege, Refusal, Table
+from iceveil.gate import changes
 from iceveil.gate.signing import objects_touched
-from iceveil.gate.writes import changes
 from iceveil.rest import logins, request_models
 from iceveil.rest.bodies import parse_json
 from iceveil.rest.request import checked_name

@@ -8,14 +8,14 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 
 from iceveil.api import ConfigError, Credential, Unauthenticated
 from iceveil.testing import started
+from iceveil_plugins import oidc
 from iceveil_plugins.jwt import JwtIdentity
-from iceveil_plugins.oidc import keys as issuer_keys
 from tests.support.issuer import Issuer, SigningKey
 
 
 @pytest.fixture
 def issuer(monkeypatch):
-    monkeypatch.setattr(issuer_keys, "FETCH_GAP", 0)
+    monkeypatch.setattr(oidc, "FETCH_GAP", 0)
     with Issuer() as issuer:
         yield issuer
 

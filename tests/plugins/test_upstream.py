@@ -8,7 +8,7 @@ from aiohttp.test_utils import TestServer
 
 from iceveil.api import ConfigError, Credential, Unauthenticated, Unavailable
 from iceveil.testing import MemoryContext, started
-from iceveil_plugins.tokens.store import new_token
+from iceveil_plugins.tokens.plugin import new_token
 from iceveil_plugins.upstream import UpstreamIdentity
 
 

@@ -370,9 +370,9 @@ async def test_sharing_and_delegation_narrow_at_once_and_widen_later(tmp_path, c
         watching = asyncio.create_task(reloader.watch())
         await asyncio.wait_for(revisions.get(), 30)
         watching.cancel()
-        listing, (delegation,) = callers.policies.listings["partner"], callers.policies.delegation
+        listing = callers.policies.listings["partner"]
         assert (listing.tables, listing.consumers) == (("a.kept",), ("kept",))
-        assert [user for user in ("kept", "old", "new") if delegation.allows("trino", user)] == ["kept"]
+        assert [user for user in ("kept", "old", "new") if callers.policies.lets_act_for("trino", user)] == ["kept"]
 
 
 def test_a_name_that_looks_like_a_typo_is_enforced_as_written_and_logged(lake):

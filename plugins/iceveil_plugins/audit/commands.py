@@ -37,7 +37,7 @@ from iceveil.api import (
     write_csv,
 )
 from iceveil_plugins.audit.file import FileOptions, check_trail, open_search
-from iceveil_plugins.common.console import choose_entry, entry_option, print_table
+from iceveil_plugins.common import choose_entry, entry_option, print_table
 
 if TYPE_CHECKING:
     from iceveil_plugins.audit.search import Search

@@ -24,9 +24,7 @@ from iceveil.api import (
     format_name,
 )
 from iceveil_plugins.markings.document import MarkingsIndex
-from iceveil_plugins.markings.lineage import in_force, load_inputs
-from iceveil_plugins.markings.snapshots import on_snapshots, origins_of, snapshots_of
-from iceveil_plugins.markings.stops import (
+from iceveil_plugins.markings.metadata import (
     APPROVAL,
     REQUEST,
     Stop,
@@ -34,8 +32,13 @@ from iceveil_plugins.markings.stops import (
     StopRequest,
     column_names,
     columns_of,
+    on_snapshots,
+    origins_of,
+    snapshots_of,
+    stopped,
     stops_of,
 )
+from iceveil_plugins.markings.review import load_inputs
 
 _MAX_REASON = 1000
 
@@ -231,7 +234,9 @@ def describe(
     shows_columns: Callable[[str], bool],
 ) -> Json:
     """Build the answer to `show`. `from_inputs` is what each lineage input passes on now."""
-    refs, stops, enforced = dict(sorted(table.refs.items())), stops_of(name, table), in_force(declared, name, table)
+    refs, stops = dict(sorted(table.refs.items())), stops_of(name, table)
+    # A stop does not lift a marking that the file puts on this very table.
+    enforced = declared.at_source(name) | (on_snapshots(table) - stopped(name, table))
     kept_by = _kept_by(table, refs)
     origins = {snapshot["snapshot-id"]: origins_of(snapshot) for snapshot in snapshots_of(table)}
     markings = []

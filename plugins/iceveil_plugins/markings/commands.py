@@ -11,10 +11,10 @@ import click
 import orjson
 
 from iceveil.api import Deployment, Json, pass_deployment, printable
-from iceveil_plugins.common.console import print_table
+from iceveil_plugins.common import print_table
 from iceveil_plugins.markings.actions import describe_stop
+from iceveil_plugins.markings.metadata import stops_of
 from iceveil_plugins.markings.plugin import MarkingsOptions
-from iceveil_plugins.markings.stops import stops_of
 
 _TIMEOUT = aiohttp.ClientTimeout(total=120)
 

@@ -23,9 +23,8 @@ from iceveil.api import (
 )
 from iceveil_plugins.markings.actions import run_action
 from iceveil_plugins.markings.document import MarkingsFile, MarkingsIndex
+from iceveil_plugins.markings.metadata import marking_denial, on_snapshots, origins_of, snapshots_of, stopped
 from iceveil_plugins.markings.review import review_change
-from iceveil_plugins.markings.snapshots import marking_denial, on_snapshots, origins_of, snapshots_of
-from iceveil_plugins.markings.stops import stopped
 
 
 class MarkingsOptions(Options):

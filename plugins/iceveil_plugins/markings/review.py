@@ -1,7 +1,9 @@
-"""Refuses changes that would drop a marking or forge a stop, and marks the snapshots of the commits that pass."""
+"""Refuses changes that would drop a marking or forge a stop, and marks new snapshots as their inputs are."""
 
+import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from iceveil.api import (
     BadRequest,
@@ -16,30 +18,100 @@ from iceveil.api import (
     did_you_mean,
     fold_case,
     format_name,
+    loose_name,
 )
 from iceveil_plugins.markings.document import MarkingsIndex
-from iceveil_plugins.markings.lineage import LineageInput, load_inputs
-from iceveil_plugins.markings.snapshots import (
+from iceveil_plugins.markings.metadata import (
     MARKINGS,
     Origins,
     added_markings,
-    adds_schema,
     check_input_count,
     declared_inputs,
+    has_update,
     inherited_origins,
+    is_reserved,
+    lapsed_approvals,
     marking_denial,
     markings_property,
     new_snapshots,
     on_snapshots,
-    removes_schemas,
+    recorded_columns,
     snapshots_of,
     split_markings,
+    stopped,
+    stops_of,
     summary_keys,
     updates_of,
 )
-from iceveil_plugins.markings.stops import is_reserved, lapsed_approvals, recorded_columns, stopped, stops_of
 
+_LOADS_AT_ONCE = 8
 _NO_PARENT = (None, -1)
+
+
+@dataclass(frozen=True, slots=True)
+class LineageInput:
+    """An input table, and the markings that it passes on."""
+
+    exists: bool
+    markings: frozenset[str]
+    stopped: frozenset[str]
+    upstream: frozenset[Name]
+    """Its own inputs, where its snapshots may not show their markings yet."""
+    awaited: frozenset[str] | None
+    """If every snapshot records its markings, those of the sources that were marked afterwards."""
+
+    def takes(self, offered: frozenset[str]) -> frozenset[str]:
+        """Select the markings that this table inherits, of those that its own inputs offer."""
+        return offered - self.stopped if self.awaited is None else offered & self.awaited
+
+
+async def load_inputs(
+    context: Context, declared: MarkingsIndex, output: Resource, names: Iterable[Name], pending: Sequence[Change] = ()
+) -> dict[Name, LineageInput]:
+    """Load the named tables of the output's warehouse, with what each passes on once `pending` is committed."""
+    slots = asyncio.Semaphore(_LOADS_AT_ONCE)
+
+    async def load(name: Name) -> tuple[Name, LineageInput]:
+        async with slots:
+            table = await context.load_table(Resource(name, "table", output.warehouse))
+        commits = [change for change in pending if loose_name(change.resource.name) == loose_name(name)]
+        return name, _input(declared, name, table, commits)
+
+    found: dict[Name, LineageInput] = {}
+    wanted = set(names)
+    while wanted:
+        found.update(await asyncio.gather(*map(load, wanted)))
+        wanted = {name for each in found.values() for name in each.upstream} - found.keys()
+    return _propagate(found)
+
+
+def _input(declared: MarkingsIndex, name: Name, table: Table | None, commits: Sequence[Change]) -> LineageInput:
+    arriving = [snapshot for change in commits for snapshot in new_snapshots(change.body)]
+    upstream = frozenset[Name]().union(*map(declared_inputs, arriving))
+    check_input_count(upstream)
+    recorded = set(map(markings_property, snapshots_of(table)))
+    # A new schema may bring a column that ends the stops.
+    adds_schema = any(has_update(change.body, "add-schema") for change in commits)
+    stops = frozenset[str]() if adds_schema else stopped(name, table)
+    markings = declared.at_source(name) | (on_snapshots(table).union(*map(added_markings, arriving)) - stops)
+    # A snapshot that records no markings is older than its lineage, or was written around the proxy.
+    is_recorded = recorded and None not in recorded and not arriving
+    awaited = declared.at_ancestors(name) - markings - stops if is_recorded else None
+    if awaited or not is_recorded:
+        upstream |= declared.inputs_of(name)
+    return LineageInput(table is not None or bool(commits), markings, stops, upstream, awaited)
+
+
+def _propagate(inputs: dict[Name, LineageInput]) -> dict[Name, LineageInput]:
+    """Pass markings down the lineage until nothing changes, which also ends a cycle."""
+    while True:
+        spread = {
+            name: replace(each, markings=each.markings.union(*(each.takes(inputs[n].markings) for n in each.upstream)))
+            for name, each in inputs.items()
+        }
+        if spread == inputs:
+            return inputs
+        inputs = spread
 
 
 async def review_change(context: Context, declared: MarkingsIndex, change: Change) -> Json | None:
@@ -60,10 +132,16 @@ async def _review_commit(context: Context, declared: MarkingsIndex, change: Chan
     _check_expiries(change)
     marked = await mark_snapshots(context, declared, change)
     updates = [{**u, "snapshot": next(marked)} if action == "add-snapshot" else u for action, u in checked]
-    if change.table and adds_schema(change.body) and (tied := recorded_columns(change.resource.name, change.table)):
+    if (
+        change.table
+        and has_update(change.body, "add-schema")
+        and (tied := recorded_columns(change.resource.name, change.table))
+    ):
         updates.append({"action": "set-properties", "updates": tied})
     # The columns that ended a stop may leave with the schemas, while their values stay in the table's files.
-    if removes_schemas(change.body) and (approvals := lapsed_approvals(change.resource.name, change.table)):
+    if has_update(change.body, "remove-schemas") and (
+        approvals := lapsed_approvals(change.resource.name, change.table)
+    ):
         updates.append({"action": "remove-properties", "removals": approvals})
     body = {**change.body, "requirements": _pinned_requirements(change), "updates": updates}
     return None if body == change.body else body

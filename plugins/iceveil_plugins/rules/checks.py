@@ -45,18 +45,14 @@ _USE_A_BLOCK = "write `expression: |` and put the SQL on the lines below, which 
 
 def find_problems(data: Any, file: str) -> list[Problem]:
     """Find role cycles, names used twice, and attachments and subjects that match nothing."""
-    checks = (_role_cycles, _repeated_names, _loose_attachments, _empty_audiences, find_subject_problems)
+    checks = (_role_cycles, _repeated_names, _loose_attachments, _empty_audiences, _subject_problems)
     return [problem for check in checks for problem in check(data, file)]
 
 
 def find_warnings(data: Any, file: str) -> list[Problem]:
     """Find subjects and columns that probably match nothing."""
-    return [
-        *find_subject_warnings(data, file),
-        *_odd_columns(data, file),
-        *_user_macros(data, file, ""),
-        *_odd_placeholders(data, file),
-    ]
+    checks = (_subject_warnings, _odd_columns, _user_macros, _odd_placeholders)
+    return [problem for check in checks for problem in check(data, file)]
 
 
 def find_idle_entries(policies: Policies, tags: Tags, unattached: Iterable[Rule], file: str) -> Iterator[Problem]:
@@ -136,7 +132,7 @@ def _empty_audiences(data: Any, file: str) -> Iterator[Problem]:
                 yield Problem(file, f"{section}.{name}", "names nobody", "leave out `roles` and `users` for everyone")
 
 
-def _user_macros(value: Any, file: str, key: str) -> Iterator[Problem]:
+def _user_macros(value: Any, file: str, key: str = "") -> Iterator[Problem]:
     if isinstance(value, dict):
         for name in (name for name in value if name not in ("description", "reason")):
             yield from _user_macros(value[name], file, f"{key}.{name}".removeprefix("."))
@@ -218,12 +214,12 @@ class _Use:
         return self.key.startswith(("roles.", "users."))
 
 
-def find_subject_problems(data: Any, file: str) -> Iterator[Problem]:
+def _subject_problems(data: Any, file: str) -> Iterator[Problem]:
     """Find the role and user names that are surely mistakes."""
     return (Problem(file, use.key, *found) for use in _uses(data) if (found := _mistyped(use)))
 
 
-def find_subject_warnings(data: Any, file: str) -> Iterator[Problem]:
+def _subject_warnings(data: Any, file: str) -> Iterator[Problem]:
     """Find the names that may be mistakes, with at most one warning for each use of a name."""
     uses = list(_uses(data))
     known = {kind: {use.name for use in uses if use.kind == kind and not use.is_denied} for kind in ("roles", "users")}

@@ -100,9 +100,9 @@ class Role(Options):
 class RoleWithTerms(Options):
     role: ExactName
     expires: Expiry = None
-    """When the user stops holding it, in UTC unless it has an offset. A date alone is the start of that day."""
+    """When the role ends, written as for a grant."""
     reason: Text | None = None
-    """It goes into the audit record of each request that is made with the role."""
+    """Audited with each request made with the role."""
 
 
 HeldRole = Annotated[
@@ -151,9 +151,9 @@ class Grant(AccessRule):
     """Dotted names. `*` matches within one part and `**` any depth. A part may end with `{user}` or `{tag:NAME}`."""
     privileges: tuple[Privilege, ...] = Field(min_length=1)
     except_tables: tuple[TablePattern, ...] = ()
-    """This grant leaves these out, in any letter case. Another grant may still cover them."""
+    """Left out of this grant alone, in any letter case."""
     expires: Expiry = None
-    """When the grant ends, in UTC unless it has an offset. A date alone is the start of that day."""
+    """When the grant ends: UTC unless it has an offset. A date alone is that day's start."""
     description: str | None = None
     """For people to read."""
 

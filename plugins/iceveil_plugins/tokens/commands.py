@@ -7,10 +7,8 @@ from pathlib import Path
 import click
 
 from iceveil.api import EXTERNAL_ROLE, Deployment, Json, did_you_mean, parse_duration, pass_deployment, printable
-from iceveil_plugins.common.console import choose_entry, entry_option, print_table
-from iceveil_plugins.common.credentials import checked_role
-from iceveil_plugins.tokens.plugin import TokenOptions
-from iceveil_plugins.tokens.store import StoredToken, changing_tokens, id_of, new_token, read_tokens
+from iceveil_plugins.common import checked_role, choose_entry, entry_option, print_table
+from iceveil_plugins.tokens.plugin import StoredToken, TokenOptions, changing_tokens, id_of, new_token, read_tokens
 
 _TEN_YEARS = 3650 * 86400
 _COLUMNS = ("id", "user", "role", "status", "expires_at", "comment")

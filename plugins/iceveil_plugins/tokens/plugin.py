@@ -1,26 +1,182 @@
-"""Authenticates access tokens against the current content of the token file."""
+"""Generates access tokens, keeps the file of their hashes, and authenticates callers against it."""
 
 import asyncio
+import fcntl
+import hashlib
+import hmac
 import logging
+import os
+import re
+import secrets
+import stat
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from time import monotonic
+from typing import Annotated, Literal
 
-from iceveil.api import ConfigError, Credential, Options, Principal, RelativePath, Unauthenticated, Unavailable
-from iceveil_plugins.common.credentials import TOKEN_PREFIX
-from iceveil_plugins.tokens.store import StoredToken, id_of, read_tokens
+import yaml
+from pydantic import AwareDatetime, Field
+
+from iceveil.api import (
+    ConfigError,
+    Credential,
+    Document,
+    Options,
+    Principal,
+    Problem,
+    RelativePath,
+    Text,
+    Unauthenticated,
+    Unavailable,
+    load_yaml,
+)
+from iceveil_plugins.common import TOKEN_PREFIX
 
 log = logging.getLogger(__name__)
 
 _RETRY_AFTER = 5.0
 _LONGEST_COMMENT = 500
+_ID = "[0-9a-f]{12}"
+_SECRET = re.compile(f"{TOKEN_PREFIX}({_ID})_[0-9a-f]{{48}}")
+_REFERENCE = re.compile(r"\$\{[^}]*\}")
+
+
+class StoredToken(Options):
+    id: Annotated[str, Field(pattern=f"^{_ID}$")]
+    user: Text
+    role: Text
+    hash: Annotated[str, Field(pattern="^sha256:[0-9a-f]{64}$")]
+    created_at: AwareDatetime
+    expires_at: AwareDatetime
+    revoked_at: AwareDatetime | None = None
+    comment: str | None = None
+
+    @property
+    def status(self) -> Literal["active", "expired", "revoked"]:
+        if self.revoked_at:
+            return "revoked"
+        return "active" if time.time() < self.expires_at.timestamp() else "expired"
+
+    def matches(self, secret: str) -> bool:
+        return hmac.compare_digest(self.hash, _hash(secret))
+
+
+def new_token(user: str, role: str, lifetime: float, comment: str | None = None) -> tuple[str, StoredToken]:
+    """Generate a secret, and the stored entry that recognises it."""
+    token_id = secrets.token_hex(6)
+    secret = f"{TOKEN_PREFIX}{token_id}_{secrets.token_hex(24)}"
+    now = datetime.now(UTC)
+    return secret, StoredToken(
+        id=token_id,
+        user=user,
+        role=role,
+        hash=_hash(secret),
+        created_at=now.replace(microsecond=0),
+        expires_at=(now + timedelta(seconds=lifetime + 0.5)).replace(microsecond=0),
+        comment=comment,
+    )
+
+
+def id_of(secret: str) -> str | None:
+    """Extract a token's id, which is not secret, or return None if the text is no token."""
+    match = _SECRET.fullmatch(secret)
+    return match[1] if match else None
+
+
+def _hash(secret: str) -> str:
+    # 192 random bits cannot be guessed, so a slow hash would add nothing.
+    return f"sha256:{hashlib.sha256(secret.encode()).hexdigest()}"
+
+
+class TokenFile(Document):
+    tokens: tuple[StoredToken, ...] = ()
+
+
+def read_tokens(path: Path) -> dict[str, StoredToken]:
+    """Read the stored tokens, by id. A missing file holds none, and a damaged one raises `ConfigError`."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return {}
+    except OSError as error:
+        raise ConfigError([Problem(str(path), "", f"cannot be read: {error.strerror}")]) from None
+    tokens: dict[str, StoredToken] = {}
+    for index, token in enumerate(load_yaml(path, TokenFile).tokens):
+        if tokens.setdefault(token.id, token) is not token:
+            raise ConfigError([Problem(str(path), f"tokens[{index}].id", "is used twice", "remove one of the entries")])
+    return tokens
+
+
+@contextmanager
+def changing_tokens(path: Path) -> Iterator[dict[str, StoredToken]]:
+    """Lock the file, yield its tokens to change, and save them. Readers see the old file or the new one."""
+    try:
+        path = path.resolve()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with _opened(path.parent) as directory:
+            # The file itself cannot carry the lock, since it is replaced.
+            fcntl.flock(directory, fcntl.LOCK_EX)
+            tokens = read_tokens(path)
+            yield tokens
+            _replace(path, _render(tokens))
+            os.fsync(directory)
+    except OSError as error:
+        raise ConfigError([Problem(str(path), "", f"cannot be written: {error.strerror}")]) from None
+
+
+@contextmanager
+def _opened(directory: Path) -> Iterator[int]:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _render(tokens: dict[str, StoredToken]) -> str:
+    entries = [
+        {key: _REFERENCE.sub(r"$\g<0>", text) for key, text in token.model_dump(mode="json", exclude_none=True).items()}
+        for token in tokens.values()
+    ]
+    body = yaml.safe_dump({"version": 1, "tokens": entries}, sort_keys=False)
+    return f"# Written by `iceveil token`. It holds hashes, and no secret.\n{body}"
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.new")
+    draft.unlink(missing_ok=True)
+    try:
+        with draft.open("x", encoding="utf-8") as file:
+            _keep_access(path, file.fileno())
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _keep_access(path: Path, descriptor: int) -> None:
+    """The proxy may run as another user than this command."""
+    with suppress(FileNotFoundError):
+        old = path.stat()
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+        with suppress(PermissionError):
+            os.fchown(descriptor, -1, old.st_gid)
+            os.fchown(descriptor, old.st_uid, -1)
 
 
 class TokenOptions(Options):
     file: RelativePath = Path("tokens.yaml")
-    """Written by `iceveil token`. If it is absent there are no tokens yet."""
+    """Written by `iceveil token`. Absent means no tokens."""
 
 
 class TokenIdentity:
+    """Authenticates access tokens against the current content of the token file."""
+
     options_model = TokenOptions
 
     def __init__(self, options: TokenOptions) -> None:

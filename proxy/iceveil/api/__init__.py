@@ -52,15 +52,16 @@ from iceveil.api.audit_search import (
 from iceveil.api.columns import (
     CatalogTagged,
     ColumnPattern,
+    ColumnSample,
     ColumnSelector,
+    Detector,
+    Evidence,
     OtherColumns,
     SchemaField,
     child_fields,
     walk_fields,
 )
-from iceveil.api.commands import Deployment, config_option, pass_deployment
-from iceveil.api.context import Context
-from iceveil.api.discovery import ColumnSample, Detector, Evidence
+from iceveil.api.context import Context, Deployment, config_option, pass_deployment
 from iceveil.api.display import csv_cell, printable, write_csv
 from iceveil.api.errors import (
     BadRequest,

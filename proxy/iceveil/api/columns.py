@@ -1,8 +1,8 @@
-"""Walks a schema's fields, and defines the ways for a policy to choose columns other than by one name."""
+"""Walks a schema's fields, and defines how a policy chooses columns and how `iceveil discover` samples them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from iceveil.api.names import Name
 
@@ -74,3 +74,32 @@ class OtherColumns:
 
 
 ColumnSelector = ColumnPattern | CatalogTagged | OtherColumns
+
+
+Evidence = Literal["name", "values", "name and values"]
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class ColumnSample:
+    """Some values of one primitive column."""
+
+    table: Name
+    column: Name
+    """Its path, in which `element` enters a list, and `key` or `value` a map."""
+    type: str
+    """Iceberg's name for it, such as `string` or `long`."""
+    values: Sequence[str]
+    """Distinct, as text, and without nulls or blanks. Empty if the table has no rows or could not be read."""
+
+    def __repr__(self) -> str:
+        return f"ColumnSample({self.table}, {self.column})"
+
+
+@dataclass(frozen=True, slots=True)
+class Detector:
+    """Recognises one kind of sensitive data. An entry point in `iceveil.detectors` names a sequence of these."""
+
+    kind: str
+    """Reported with each finding, and suggested as the column's tag."""
+    detect: Callable[[ColumnSample], Evidence | None]
+    """What shows that the column holds this kind, or None if it does not."""

@@ -1,8 +1,13 @@
-"""The life cycle of a plugin, and the services that the core gives it."""
+"""The services that the core gives a plugin, and a plugin's `iceveil` subcommand."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Protocol
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+import click
+
+from iceveil.api.options import Options
 from iceveil.api.policy import Dialect, Json, Resource, Table
 
 if TYPE_CHECKING:  # Slow to import, and every command imports this module.
@@ -51,3 +56,49 @@ class Context(Protocol):
 
     async def storage_settings(self, resource: Resource) -> Mapping[str, str]:
         """Return the PyIceberg FileIO settings with which the proxy reaches this table's files."""
+
+
+O = TypeVar("O", bound=Options)  # noqa: E741
+
+
+config_option = click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    envvar="ICEVEIL_CONFIG",
+    default="iceveil.yaml",
+    help="The configuration file. Default: $ICEVEIL_CONFIG, then ./iceveil.yaml.",
+)
+
+
+class Deployment(Protocol):
+    """The configured deployment, as a plugin's command sees it."""
+
+    @property
+    def public_url(self) -> str: ...
+
+    def options(self, model: type[O]) -> dict[str, O]:
+        """Return the options of each configured plugin that has this options model, by the entry's name."""
+
+    def listings_of(self, user: str, entry: str) -> list[str]:
+        """List the listings whose consumers include this user of an `identity` entry. Give the user without prefix."""
+
+    def check_expression(self, sql: str, dialect: Dialect = "iceveil") -> None:
+        """Raise `ExpressionError` unless the core can run this SQL. It does not read the configuration."""
+
+    def tables(self) -> AsyncIterator[tuple[Resource, Table]]:
+        """Load every table of every warehouse as the proxy. Raises `Refusal` rather than leave one out."""
+
+
+def pass_deployment(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a click command the option `--config`, and a `Deployment` as its first argument.
+
+    The file is read when the `Deployment` is first used. `iceveil` prints a `ConfigError` and exits with 2.
+    """
+
+    @config_option
+    @wraps(command)
+    def with_deployment(config: Path, **arguments: Any) -> None:
+        open_deployment: Callable[[Path], Deployment] = click.get_current_context().obj
+        command(open_deployment(config), **arguments)
+
+    return with_deployment

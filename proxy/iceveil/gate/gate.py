@@ -3,13 +3,11 @@
 from dataclasses import dataclass
 
 from iceveil.config.settings import Settings
-from iceveil.gate.actions import ActionGate
 from iceveil.gate.identity import CallerResolver
-from iceveil.gate.plan_ids import PlanIds
 from iceveil.gate.reads import ReadGate
+from iceveil.gate.references import References
 from iceveil.gate.signing import SigningGate
-from iceveil.gate.writes.write_gate import WriteGate
-from iceveil.tokens.references import References
+from iceveil.gate.writes import WriteGate
 from iceveil.tokens.sealer import Sealer
 
 
@@ -24,5 +22,3 @@ class Gate:
     read: ReadGate
     write: WriteGate
     signing: SigningGate
-    plans: PlanIds
-    actions: ActionGate

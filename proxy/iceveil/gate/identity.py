@@ -4,12 +4,14 @@ import logging
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Literal, NamedTuple
 from urllib.parse import quote
 
 from cachetools import FIFOCache
 
 from iceveil.api import (
     EXTERNAL_ROLE,
+    AccessRequest,
     Credential,
     CredentialChecker,
     IdentityPlugin,
@@ -17,16 +19,18 @@ from iceveil.api import (
     MismatchExplainer,
     Name,
     Principal,
+    Privilege,
     Refusal,
+    Resource,
+    Table,
     Unauthenticated,
 )
 from iceveil.catalog.auth import CallersToken, CatalogIdentity
 from iceveil.catalog.client import Catalog
 from iceveil.catalog.errors import missing_warehouse
-from iceveil.catalog.warehouses import Warehouses
+from iceveil.catalog.warehouses import Warehouse, Warehouses
 from iceveil.config.load import Config
-from iceveil.config.settings import Settings
-from iceveil.gate.caller import LISTINGS_PREFIX, Caller
+from iceveil.config.settings import Listing, Settings
 from iceveil.gate.decision.revision import Revision, is_principal
 from iceveil.telemetry.audit import AuditEntry, current_entry
 from iceveil.telemetry.plugin_calls import RunningPlugin
@@ -35,10 +39,49 @@ from iceveil.tokens.sessions import Session, size_of
 
 log = logging.getLogger(__name__)
 
+LISTINGS_PREFIX = "iceveil-listings"
 ACCESS_TOKEN_PREFIX = "iceveil_at_"
 
 _PURPOSE = "access token"
 _CACHE_BYTES = 16 << 20
+
+
+class Caller(NamedTuple):
+    """Who is asking, in which warehouse or listing, under which policy revision."""
+
+    entry: AuditEntry
+    session: Session
+    principal: Principal
+    policies: Revision
+    upstream_identity: CatalogIdentity
+    """The identity under which the catalog is called for them."""
+    headers: Mapping[str, str]
+    """Those of the request that go on to the catalog."""
+    warehouse: Warehouse
+    prefix: str
+    """The path prefix at which the caller finds that warehouse, encoded."""
+    listing_name: str | None = None
+    listing: Listing | None = None
+
+    def resource(self, name: Name, kind: Literal["table", "view", "namespace"] = "table") -> Resource:
+        """The resource of this name in the caller's warehouse."""
+        return Resource(name, kind, self.warehouse.name)
+
+    def access_request(
+        self, resource: Resource, privileges: frozenset[Privilege], table: Table | None = None
+    ) -> AccessRequest:
+        """The question to put to the policy plugins."""
+        return AccessRequest(principal=self.principal, resource=resource, privileges=privileges, table=table)
+
+    def path_of(self, resource: Resource) -> str:
+        """The resource's path on the proxy."""
+        return f"v1/{self.prefix}".rstrip("/") + "/" + self.warehouse.path_below_prefix(resource)
+
+    @property
+    def identity(self) -> str:
+        """A key that is equal for two requests of the same caller in the same warehouse or listing."""
+        who = self.principal
+        return repr((who.source, who.user, who.actor, self.warehouse.name, self.listing_name))
 
 
 class RoleNotHeld(Unauthenticated):
@@ -79,8 +122,8 @@ class Authenticator:
         """The caller as they stand now. Refuses a session whose credential, role or delegation has ended."""
         who = session.principal
         await self.check_credential(session)
-        if who.actor is not None:
-            _check_delegation(policies, who.actor, who.user)
+        if who.actor is not None and not policies.lets_act_for(who.actor, who.user):
+            raise Refusal(f"No `delegation` entry lets {who.actor} act for {who.user}")
         whole = await policies.enrich(who)
         if session.role is None:
             return whole
@@ -113,16 +156,8 @@ class Authenticator:
         who = actor.principal
         if who.actor is not None:
             raise Refusal(f"A session that acts for {who.user} cannot act for someone else")
-        return Session(
-            Principal(
-                user=user,
-                actor=who.user,
-                source=who.source,
-                credential_id=who.credential_id,
-                credential_comment=who.credential_comment,
-                expires_at=who.expires_at,
-            )
-        )
+        login = {name: getattr(who, name) for name in ("source", "credential_id", "credential_comment", "expires_at")}
+        return Session(Principal(user=user, actor=who.user, **login))
 
     def issue_access_token(self, session: Session) -> tuple[str, int]:
         """The token and its lifetime in seconds, which never passes that of the credential behind it."""
@@ -179,11 +214,6 @@ def _noted(refusal: Unauthenticated, holder: Principal | None = None, detail: st
     if holder and (entry := current_entry.get()):
         entry.principal = entry.principal or holder
     return refusal
-
-
-def _check_delegation(policies: Revision, actor: str, user: str) -> None:
-    if not any(rule.allows(actor, user) for rule in policies.delegation):
-        raise Refusal(f"No `delegation` entry lets {actor} act for {user}")
 
 
 def _is_mismatch(found: object) -> bool:

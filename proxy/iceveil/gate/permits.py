@@ -5,6 +5,7 @@ import json
 import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from typing import Literal
 from urllib.parse import quote
 
 from iceveil.api import Json, Privilege, Refusal, Resource, Table
@@ -12,8 +13,8 @@ from iceveil.catalog.auth import CallersToken, CatalogIdentity
 from iceveil.catalog.client import Catalog
 from iceveil.catalog.reply import Reply
 from iceveil.catalog.tables import LoadedTable, Tables, vends_access
-from iceveil.gate.caller import Caller
 from iceveil.gate.decision.verdict import Verdict
+from iceveil.gate.identity import Caller
 from iceveil.gate.recent_snapshots import as_loaded
 from iceveil.governed import GovernedTable, GovernedTables, PlanPage, Scan
 from iceveil.governed.streaming import ServedObject
@@ -113,21 +114,16 @@ class DirectAccess:
         """The request that has the catalog plan a scan."""
         return self._relay("POST", "plan", body=request)
 
-    def fetch_plan(self, plan_id: str) -> Relay:
-        """The request for the state of a plan of the catalog's."""
-        return self._relay("GET", f"plan/{quote(plan_id, safe='')}")
-
-    def cancel_plan(self, plan_id: str) -> Relay:
-        """The request that cancels a plan of the catalog's."""
-        return self._relay("DELETE", f"plan/{quote(plan_id, safe='')}")
+    def follow_plan(self, method: Literal["GET", "DELETE"], plan_id: str) -> Relay:
+        """The request that fetches or cancels a plan of the catalog's."""
+        return self._relay(method, f"plan/{quote(plan_id, safe='')}")
 
     def fetch_tasks(self, plan_task: str) -> Relay:
         """The request for a further page of a plan of the catalog's."""
         return self._relay("POST", "tasks", body={"plan-task": plan_task})
 
     def _relay(self, method: str, tail: str, query: Mapping[str, str] | None = None, body: Json | None = None) -> Relay:
-        path = f"{self._path}/{tail}"
-        return Relay(self._catalog, self.caller, self.identity, method, path, query, body)
+        return Relay(self._catalog, self.caller, self.identity, method, f"{self._path}/{tail}", query, body)
 
 
 @dataclass(frozen=True, slots=True)

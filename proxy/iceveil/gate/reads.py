@@ -13,10 +13,10 @@ from iceveil.catalog.errors import NotFound, missing
 from iceveil.catalog.listed_names import is_plain
 from iceveil.catalog.reply import Reply
 from iceveil.catalog.tables import LoadedTable, Tables
-from iceveil.gate.caller import Caller
 from iceveil.gate.decision.authorizer import Authorizer
 from iceveil.gate.decision.names import NameResolver
 from iceveil.gate.decision.verdict import Verdict, enforce
+from iceveil.gate.identity import Caller
 from iceveil.gate.permits import (
     DirectAccess,
     GovernedAccess,

@@ -9,15 +9,14 @@ from xml.etree import ElementTree
 
 from iceveil.api import Json, Refusal, Resource, Table
 from iceveil.catalog.client import Catalog
-from iceveil.catalog.signer import signer_path
-from iceveil.catalog.tables import LoadedTable
-from iceveil.gate.caller import Caller
+from iceveil.catalog.tables import LoadedTable, signer_path
+from iceveil.gate.changes import is_location_property, is_under
+from iceveil.gate.identity import Caller
 from iceveil.gate.permits import GovernedAccess, Relay, may_hold_credentials
 from iceveil.gate.reads import ReadGate
-from iceveil.gate.writes.changes import is_location_property, is_under
-from iceveil.gate.writes.write_gate import WriteGate
+from iceveil.gate.references import References
+from iceveil.gate.writes import WriteGate
 from iceveil.source.storage.locations import HashedLocation, hashed_locations
-from iceveil.tokens.references import References
 
 _PURPOSE = "staged signing"
 _BODY_KEYS = ("region", "uri", "method", "headers", "properties", "body", "provider")
@@ -37,7 +36,7 @@ class SigningGate:
     async def sign(self, caller: Caller, resource: Resource, request: Json, staged_token: str | None) -> Relay:
         """Permit signing an S3 request, if it touches only this table's files and the caller may do that to them."""
         if staged_token:
-            scope = await self.references.get(_PURPOSE, caller.identity, resource, staged_token)
+            scope = await self.references.get(_PURPOSE, caller, resource, staged_token)
             if scope is None:
                 raise Refusal("This signing URL is not yours, or it has expired")
             await self.write.check_staged_writer(caller, resource)
@@ -56,7 +55,7 @@ class SigningGate:
 
     async def staged_token(self, caller: Caller, resource: Resource, loaded: LoadedTable) -> str:
         """Issue the token for a staged table's signing URL. It holds what loading the table would tell."""
-        return await self.references.put(_PURPOSE, caller.identity, resource, self._scope(caller, resource, loaded))
+        return await self.references.put(_PURPOSE, caller, resource, self._scope(caller, resource, loaded))
 
     def _scope(self, caller: Caller, resource: Resource, loaded: LoadedTable) -> dict[str, Any]:
         path = signer_path(self.catalog.upstream.uri, caller.warehouse, resource, loaded.result)

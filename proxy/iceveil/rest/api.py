@@ -1,7 +1,8 @@
 """Routes a catalog request, authenticates its caller, and calls its handler."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 from aiohttp import web
 
@@ -10,15 +11,13 @@ from iceveil.catalog.errors import NotFound
 from iceveil.catalog.tables import DELEGATION
 from iceveil.gate.gate import Gate
 from iceveil.rest import catalog_config, credentials, listing, request_models, writes
-from iceveil.rest.bodies import read_json
+from iceveil.rest.bodies import error_response, json_response, read_json
 from iceveil.rest.load_table import load_table
 from iceveil.rest.logins import TokenEndpoint, bearer_credential, oauth_error_response
 from iceveil.rest.planning import PlanRoutes, report_metrics
 from iceveil.rest.request import RestRequest
-from iceveil.rest.responses import error_response, json_response
-from iceveil.rest.routes import Operation, Route, RouteKind, parse_route
+from iceveil.rest.routes import Operation, RouteKind, parse_route
 from iceveil.telemetry.audit import AuditEntry, audited_object
-from iceveil.tokens.sessions import Session
 
 Handler = Callable[[RestRequest], Awaitable[web.Response]]
 
@@ -33,9 +32,9 @@ def _handlers(planner: PlanRoutes) -> dict[Operation, Handler]:
         Operation.NamespaceExists: listing.exists,
         Operation.ListFunctions: listing.list_functions,
         Operation.LoadFunction: listing.load_function,
-        Operation.ListTables: listing.list_tables,
+        Operation.ListTables: partial(listing.list_children, "table"),
         Operation.TableExists: listing.exists,
-        Operation.ListViews: listing.list_views,
+        Operation.ListViews: partial(listing.list_children, "view"),
         Operation.LoadView: listing.load_view,
         Operation.ViewExists: listing.exists,
         Operation.LoadTable: load_table,
@@ -47,20 +46,20 @@ def _handlers(planner: PlanRoutes) -> dict[Operation, Handler]:
         Operation.CancelPlanning: planner.cancel,
         Operation.FetchScanTasks: planner.tasks,
         Operation.CreateNamespace: writes.create_namespace,
-        Operation.DropNamespace: writes.drop_namespace,
+        Operation.DropNamespace: writes.drop,
         Operation.UpdateProperties: writes.update_properties,
-        Operation.CreateTable: writes.create_table,
-        Operation.RegisterTable: writes.register_table,
+        Operation.CreateTable: partial(writes.new_table, "create"),
+        Operation.RegisterTable: partial(writes.new_table, "register"),
         Operation.UpdateTable: writes.update_table,
         Operation.DropTable: writes.drop,
         Operation.UnregisterTable: writes.unregister_table,
-        Operation.RenameTable: writes.rename_table,
+        Operation.RenameTable: partial(writes.rename, "table"),
         Operation.CommitTransaction: writes.commit_transaction,
         Operation.CreateView: writes.create_view,
         Operation.RegisterView: writes.register_view,
         Operation.ReplaceView: writes.replace_view,
         Operation.DropView: writes.drop,
-        Operation.RenameView: writes.rename_view,
+        Operation.RenameView: partial(writes.rename, "view"),
     }
 
 
@@ -93,27 +92,22 @@ class CatalogApi:
             body = await read_json(request, self._gate.settings.limits, request_models.PluginAction)
             caller = await callers.resolve(entry, session, body.get("warehouse"), headers)
             return await _act(RestRequest(request, route, caller, self._gate), body)
-        call = await self._resolve(request, route, entry, session, headers)
+        outcome = entry.outcome
+        # The path is read with the shortest prefix that is a warehouse's or a listing's.
+        while True:
+            place = request.query.get("warehouse") if route.operation.access is RouteKind.CONFIG else route.prefix
+            try:
+                call = RestRequest(request, route, await callers.resolve(entry, session, place, headers), self._gate)
+                break
+            except NotFound:
+                if route.alternative is None:
+                    raise
+                route = route.alternative
+                entry.operation, entry.outcome = route.operation.id, outcome
         try:
-            return await self._handlers[call.route.operation](call)
+            return await self._handlers[route.operation](call)
         finally:
             _audit_target(call)
-
-    async def _resolve(
-        self, request: web.BaseRequest, route: Route, entry: AuditEntry, session: Session, headers: Mapping[str, str]
-    ) -> RestRequest:
-        """Resolve the caller under the first parse of the path whose prefix is a warehouse's or a listing's."""
-        entry.operation, outcome = route.operation.id, entry.outcome
-        place = request.query.get("warehouse") if route.operation.access is RouteKind.CONFIG else route.prefix
-        try:
-            return RestRequest(
-                request, route, await self._gate.callers.resolve(entry, session, place, headers), self._gate
-            )
-        except NotFound:
-            if route.alternative is None:
-                raise
-        entry.outcome = outcome
-        return await self._resolve(request, route.alternative, entry, session, headers)
 
     def refuse(self, request: web.BaseRequest, refusal: Refusal, entry: AuditEntry) -> web.Response:
         """Render a refusal as an Iceberg error, or as an OAuth error at the token endpoint."""
@@ -149,4 +143,4 @@ async def _act(call: RestRequest, body: Json) -> web.Response:
     if resource and len(resource.name) < 2:
         raise BadRequest(f"{resource} is not the full name of a table, such as sales.orders")
     plugin, action = call.route.parameters["plugin"], call.route.parameters["action"]
-    return json_response(await call.gate.actions.act(call.caller, plugin, action, body, resource))
+    return json_response(await call.gate.write.act(call.caller, plugin, action, body, resource))

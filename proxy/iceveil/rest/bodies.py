@@ -1,4 +1,4 @@
-"""Reads a request's body within the limits, refusing JSON that two parsers could read differently."""
+"""Reads request bodies, refusing JSON that two parsers could read differently, and builds responses."""
 
 import asyncio
 import json
@@ -9,10 +9,15 @@ from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from pydantic import BaseModel, ValidationError
 
-from iceveil.api import BadRequest, Refusal
+from iceveil.api import BadRequest, Json, Refusal
+from iceveil.catalog.errors import CatalogRefusal, NotFound
+from iceveil.catalog.reply import Reply
 from iceveil.config.settings import Limits
+from iceveil.telemetry.audit import explained
 
 _PARSE_ON_THE_LOOP = 1 << 15
+_LARGE = 1 << 17
+_JSON = {"Content-Type": "application/json", "Cache-Control": "private, no-store"}
 
 
 class TooLarge(BadRequest):
@@ -108,3 +113,45 @@ def _validate(value: dict[str, Any], model: type[BaseModel]) -> None:
         error = invalid.errors()[0]
         where = ".".join(map(str, error["loc"]))[:200] or "the body"
         raise BadRequest(f"Malformed request: {where}: {error['msg'].removeprefix('Value error, ')}") from None
+
+
+class _LargeResponse(web.Response):
+    """Sends its headers apart, since aiohttp would copy the body to join it to them."""
+
+    _send_headers_immediately = True
+
+
+def raw_response(body: bytes, status: int = 200) -> web.Response:
+    """A response of JSON that is already encoded."""
+    return (web.Response if len(body) < _LARGE else _LargeResponse)(body=body, status=status, headers=_JSON)
+
+
+def json_response(body: Json, status: int = 200) -> web.Response:
+    """A JSON response that no cache may keep."""
+    return raw_response(orjson.dumps(body, default=dict), status)
+
+
+def no_content() -> web.Response:
+    """An empty 204 response."""
+    return web.Response(status=204)
+
+
+def relayed(reply: Reply) -> web.Response:
+    """The catalog's answer. One that failed is raised, so that it is audited and shaped like any refusal."""
+    if not reply.ok:
+        raise reply.refusal()
+    return raw_response(reply.body, reply.status) if reply.body else web.Response(status=reply.status)
+
+
+def error_response(refusal: Refusal, query_id: str, *, may_retry: bool) -> web.Response:
+    """Render a refusal as an Iceberg error, with the query id of its audit record."""
+    # Engines print only the message, so it holds the id too, unless they parse it.
+    is_parsed = isinstance(refusal, NotFound | CatalogRefusal) and refusal.status in (400, 404, 409)
+    message = refusal.message if is_parsed else explained(refusal, query_id)
+    error = {"message": message, "type": refusal.error_type, "code": refusal.status, "query_id": query_id}
+    response = json_response({"error": error}, refusal.status)
+    if refusal.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    if refusal.status in (429, 503) and may_retry:
+        response.headers["Retry-After"] = "2"
+    return response

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from aiohttp import web
 
 from iceveil.catalog.warehouses import Warehouse
+from iceveil.rest.bodies import json_response
 from iceveil.rest.request import RestRequest
-from iceveil.rest.responses import json_response
 from iceveil.rest.routes import Operation, RouteKind
 
 # What may cross, of the keys that catalogs send and that operators have them send. Left out on purpose:

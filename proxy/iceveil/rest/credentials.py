@@ -8,13 +8,13 @@ from typing import Any
 from aiohttp import web
 
 from iceveil.api import Json, Resource
-from iceveil.catalog.signer import SIGNER_ENDPOINT_KEYS, signs_remotely
+from iceveil.catalog.tables import SIGNER_ENDPOINT_KEYS, signs_remotely
 from iceveil.gate.permits import DirectAccess, GovernedAccess, PassThrough
 from iceveil.governed import Scan
 from iceveil.rest import request_models
+from iceveil.rest.bodies import json_response, relayed
 from iceveil.rest.engines import is_duckdb, read_permit
 from iceveil.rest.request import RestRequest
-from iceveil.rest.responses import json_response, relayed
 from iceveil.rest.routes import Operation
 
 REFRESH_SUFFIX = "refresh-credentials-endpoint"
@@ -33,7 +33,7 @@ async def load_credentials(call: RestRequest) -> web.Response:
     permit = await read_permit(call, needs_keys=True)
     plan_id = call.query("planId")
     # A query that outlives its keys has outlived its plan id too.
-    plan = await call.gate.plans.open("plan", permit, plan_id, at_any_age=True) if plan_id else {}
+    plan = await call.gate.references.open_plan("plan", permit, plan_id, at_any_age=True) if plan_id else {}
     if isinstance(permit, GovernedAccess):
         access = await governed_access(call, permit, _scan_of(plan))
         return json_response({"storage-credentials": as_credentials(call, permit, access)})
@@ -100,11 +100,6 @@ def _is_withheld(key: str) -> bool:
 @lru_cache(maxsize=1024)
 def _may_lead_around(key: str) -> bool:
     return _is_withheld(key) or key.endswith(REFRESH_SUFFIX) or key in _SIGNING_KEYS + SIGNER_ENDPOINT_KEYS
-
-
-def without_access(result: Json) -> Json:
-    """The reply with no means of reaching storage."""
-    return {key: result[key] for key in ("metadata-location", "metadata") if key in result} | {"config": {}}
 
 
 async def governed_access(call: RestRequest, permit: GovernedAccess, scan: Scan | None = None) -> dict[str, str]:

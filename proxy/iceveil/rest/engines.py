@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 
 from aiohttp import web
 from pyiceberg.manifest import DataFileContent, FileFormat
@@ -10,7 +11,7 @@ from iceveil.api import Json, Table
 from iceveil.catalog.tables import DELEGATION
 from iceveil.gate.permits import DirectAccess, GovernedAccess, PassThrough
 from iceveil.rest.request import RestRequest
-from iceveil.source import SourceFile, Unreadable, check_readable
+from iceveil.source import SourceFile, Unreadable
 
 _FILES_ELSEWHERE = frozenset({"schema.name-mapping.default", "write.data.path", "write.metadata.path"})
 _TRINOS_AGENT = re.compile(r"(?i:trino)|^Apache-HttpClient/\S+ \(Java/(?:2[2-9]|[3-9]\d)")
@@ -54,10 +55,11 @@ def in_format_for(request: web.BaseRequest, permit: GovernedAccess, metadata: Js
 
 
 async def read_permit(call: RestRequest, *, needs_keys: bool = False) -> GovernedAccess | DirectAccess:
-    """Ask the gate, and take the copy instead of a table that has what this engine would fail on."""
+    """Ask the gate, and take governed files instead of a table's own that have what this engine would fail on."""
     permit = await call.gate.read.table(call.caller, call.target, needs_keys=needs_keys)
-    if isinstance(permit, PassThrough) and await _fails_on(call, permit) and _is_readable(permit.table):
-        return permit.as_governed()
+    if isinstance(permit, PassThrough) and await _fails_on(call, permit):
+        with suppress(Unreadable):
+            return permit.as_governed()
     return permit
 
 
@@ -94,11 +96,3 @@ def _has_equality_deletes(table: Table) -> bool:
     summaries = (snapshot.get("summary") or {} for snapshot in table.snapshots)
     counts = ("total-equality-deletes", "added-equality-delete-files")
     return any(str(summary.get(count, 0)) != "0" for summary in summaries for count in counts)
-
-
-def _is_readable(table: Table) -> bool:
-    try:
-        check_readable(table)
-    except Unreadable:
-        return False
-    return True

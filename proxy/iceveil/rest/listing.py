@@ -8,9 +8,9 @@ from aiohttp import web
 from iceveil.api import BadRequest, Resource
 from iceveil.catalog.errors import missing
 from iceveil.catalog.reply import Reply
-from iceveil.gate.permits import ListAccess, Relay
+from iceveil.gate.permits import ListAccess
+from iceveil.rest.bodies import json_response, no_content, relayed
 from iceveil.rest.request import RestRequest, checked_name, split_namespace
-from iceveil.rest.responses import json_response, no_content, relayed
 
 _PURPOSE = "page token"
 _MAX_PAGES = 100_000
@@ -29,14 +29,14 @@ async def list_namespaces(call: RestRequest) -> web.Response:
     return await _page(call, parent, "namespaces", await gate.namespaces(caller, parent), is_shown)
 
 
-async def list_tables(call: RestRequest) -> web.Response:
-    """Answer listTables with those that the caller may see."""
-    return await _list_children(call, "table")
+async def list_children(kind: Literal["table", "view"], call: RestRequest) -> web.Response:
+    """Answer listTables and listViews with those that the caller may see."""
+    gate, caller = call.gate.read, call.caller
 
+    async def is_shown(identifier: Any) -> bool:
+        return await gate.is_listed(caller, caller.resource((*identifier["namespace"], identifier["name"]), kind))
 
-async def list_views(call: RestRequest) -> web.Response:
-    """Answer listViews with those that the caller may see."""
-    return await _list_children(call, "view")
+    return await _page(call, call.target, "identifiers", await gate.children(caller, call.target, kind), is_shown)
 
 
 async def list_functions(call: RestRequest) -> web.Response:
@@ -58,13 +58,15 @@ async def load_function(call: RestRequest) -> web.Response:
 
 async def exists(call: RestRequest) -> web.Response:
     """Answer tableExists, viewExists and namespaceExists."""
-    await _found(call, await call.gate.read.exists(call.caller, call.target))
+    relay = await call.gate.read.exists(call.caller, call.target)
+    _successful(call, call.target, await relay.send())
     return no_content()
 
 
 async def load_namespace(call: RestRequest) -> web.Response:
     """Answer loadNamespaceMetadata."""
-    reply = await _found(call, await call.gate.read.namespace(call.caller, call.target))
+    relay = await call.gate.read.namespace(call.caller, call.target)
+    reply = _successful(call, call.target, await relay.send())
     # A namespace's properties name its place in storage.
     return json_response({"namespace": call.target.name, "properties": {}}) if call.caller.listing else relayed(reply)
 
@@ -72,10 +74,6 @@ async def load_namespace(call: RestRequest) -> web.Response:
 async def load_view(call: RestRequest) -> web.Response:
     """Answer loadView."""
     return json_response(await call.gate.read.view(call.caller, call.target))
-
-
-async def _found(call: RestRequest, relay: Relay) -> Reply:
-    return _successful(call, call.target, await relay.send())
 
 
 def _successful(call: RestRequest, resource: Resource, reply: Reply) -> Reply:
@@ -86,23 +84,12 @@ def _successful(call: RestRequest, resource: Resource, reply: Reply) -> Reply:
     return reply
 
 
-async def _list_children(call: RestRequest, kind: Literal["table", "view"]) -> web.Response:
-    gate, caller, namespace = call.gate.read, call.caller, call.target
-    permit = await gate.children(caller, namespace, kind)
-
-    async def is_shown(identifier: Any) -> bool:
-        return await gate.is_listed(caller, caller.resource((*identifier["namespace"], identifier["name"]), kind))
-
-    return await _page(call, namespace, "identifiers", permit, is_shown)
-
-
 async def _page(
     call: RestRequest, parent: Resource, key: str, permit: ListAccess, is_shown: Callable[[Any], Awaitable[bool]]
 ) -> web.Response:
     """Answer with one full page and a sealed token. A short page or the catalog's token would tell of hidden names."""
     size = _page_size(call)
-    position = await _position(call, parent)
-    token, skip = position["token"], position["skip"]
+    token, skip = await _position(call, parent)
     shown: list[Any] = []
     for _ in range(_MAX_PAGES):
         page = _successful(call, parent, await permit.page(token, size).send()).json()
@@ -111,11 +98,11 @@ async def _page(
                 continue
             if size and len(shown) == size:
                 following = await call.gate.references.put(
-                    _PURPOSE, call.caller.identity, parent, {"token": token, "skip": index}
+                    _PURPOSE, call.caller, parent, {"token": token, "skip": index}
                 )
                 return json_response({key: shown, "next-page-token": following})
             shown.append(item)
-        previous, token, skip = token, page.get("next-page-token"), 0
+        previous, token, skip = token, page.get("next-page-token") or "", 0
         if not token or token == previous:
             return json_response({key: shown, "next-page-token": None})
     raise BadRequest(f"The catalog's list runs past {_MAX_PAGES} pages; ask for a larger pageSize")
@@ -128,13 +115,11 @@ def _page_size(call: RestRequest) -> int | None:
     return int(text) if text else None
 
 
-async def _position(call: RestRequest, parent: Resource) -> dict[str, Any]:
-    token = call.query("pageToken")
-    position = (
-        await call.gate.references.get(_PURPOSE, call.caller.identity, parent, token)
-        if token
-        else {"token": "", "skip": 0}
-    )
+async def _position(call: RestRequest, parent: Resource) -> tuple[str, int]:
+    """The catalog's token for the page to go on from, and how many of its items to skip."""
+    if not (token := call.query("pageToken")):
+        return "", 0
+    position = await call.gate.references.get(_PURPOSE, call.caller, parent, token)
     if position is None:
         raise BadRequest("The pageToken is not one that this list gave you, or it has expired")
-    return position
+    return position["token"], position["skip"]

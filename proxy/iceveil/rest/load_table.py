@@ -16,10 +16,10 @@ Before this file:
 from aiohttp import web
 
 from iceveil.gate.permits import DirectAccess, PassThrough
+from iceveil.rest.bodies import json_response, raw_response
 from iceveil.rest.credentials import as_credentials, governed_access, redirected, vended_key_id
 from iceveil.rest.engines import in_format_for, read_permit, reads_manifests
 from iceveil.rest.request import RestRequest
-from iceveil.rest.responses import json_response, raw_response
 from iceveil.telemetry.audit import audited_columns
 
 
@@ -41,7 +41,7 @@ async def load_table(call: RestRequest) -> web.Response:
     metadata = in_format_for(call.request, permit, metadata)
     entry.accessed[-1]["columns"] = permit.columns()
 
-    # 5. The caller gets a key to that endpoint, for this copy alone, and none of the catalog's credentials.
+    # 5. The caller gets a key to that endpoint, for this governed table alone, and none of the catalog's credentials.
     access = await governed_access(call, permit)
 
     # 6. The key goes into both `config` and `storage-credentials`, because clients differ in which they read.

@@ -13,8 +13,7 @@ from cachetools import TTLCache
 from iceveil.api import ROLE_SCOPE, BadRequest, Credential, Refusal, Unauthenticated, Unavailable
 from iceveil.gate.gate import Gate
 from iceveil.gate.identity import ACCESS_TOKEN_PREFIX, RoleNotHeld
-from iceveil.rest.bodies import read_body
-from iceveil.rest.responses import json_response
+from iceveil.rest.bodies import json_response, read_body
 from iceveil.telemetry.audit import AuditEntry, explained
 from iceveil.tokens.sessions import Session
 
@@ -132,15 +131,10 @@ class TokenEndpoint:
             client_id, secret = _basic(encoded)
         if not secret:
             raise Unauthenticated("The request has no client_secret")
-        return await self._authenticator.identify(
-            Credential(
-                secret=secret,
-                is_login=True,
-                client_id=client_id or None,
-                scope=form.get("scope"),
-                headers=request.headers,
-            )
+        login = Credential(
+            secret=secret, is_login=True, client_id=client_id or None, scope=form.get("scope"), headers=request.headers
         )
+        return await self._authenticator.identify(login)
 
     async def _exchange(self, request: web.BaseRequest, form: Mapping[str, str], entry: AuditEntry) -> Session:
         subject, subject_type = form.get("subject_token"), form.get("subject_token_type")

@@ -1,4 +1,4 @@
-"""Plans scans on the server: of a governed table, or of the source files for an exempt caller."""
+"""Plans scans of a governed table. An exempt caller's go to the catalog if it plans, or else list the source files."""
 
 import asyncio
 import hashlib
@@ -16,11 +16,11 @@ from iceveil.config.settings import Limits
 from iceveil.gate.permits import DirectAccess, GovernedAccess, PassThrough, ReadPermit, row_addresses
 from iceveil.governed import Scan, parse_scan, selected_fields, source_filter
 from iceveil.governed.lineage import NAMES, SEQUENCE_NUMBER, has_lineage, lineage_columns
-from iceveil.rest import relayed_plans, request_models
-from iceveil.rest.credentials import as_credentials, governed_access
+from iceveil.rest import request_models
+from iceveil.rest.bodies import json_response, no_content, relayed
+from iceveil.rest.credentials import as_credentials, governed_access, redirected
 from iceveil.rest.engines import is_duckdb, is_pyiceberg, pyiceberg_can_plan, read_permit, reads_lineage
 from iceveil.rest.request import RestRequest
-from iceveil.rest.responses import json_response, no_content, relayed
 from iceveil.rest.routes import Operation
 from iceveil.source import Source, SourceFile, list_appended, list_files, resolve_snapshot, rest_scan_tasks
 
@@ -52,9 +52,12 @@ class PlanRoutes:
         body = await call.body()
         permit = await read_permit(call, needs_keys=True)
         if isinstance(permit, DirectAccess) and call.caller.warehouse.offers(Operation.PlanTableScan.endpoint):
-            return await relayed_plans.plan(call, permit, body)
+            result = (await permit.plan_scan(body).send()).json()
+            if upstream := result.get("plan-id"):
+                result["plan-id"] = await call.gate.references.issue_plan("plan", permit, {"upstream": upstream})
+            return await _relayed_plan(call, permit, result)
         scan = await _audited_scan(call, permit, body)
-        plan_id = await call.gate.plans.issue("plan", permit, {"request": body, "head": _head(permit)})
+        plan_id = await call.gate.references.issue_plan("plan", permit, {"request": body, "head": _head(permit)})
         wait = call.gate.settings.limits.plan_wait if _can_poll(call.request) else None
         return await self._answer(call, permit, plan_id, scan, wait)
 
@@ -62,7 +65,8 @@ class PlanRoutes:
         """Answer fetchPlanningResult."""
         permit, plan_id, plan = await _reopen(call)
         if isinstance(permit, DirectAccess) and "upstream" in plan:
-            return await relayed_plans.poll(call, permit, plan_id, plan)
+            result = (await permit.follow_plan("GET", plan["upstream"]).send()).json()
+            return await _relayed_plan(call, permit, result | {"plan-id": plan_id} if result.get("plan-id") else result)
         if await call.gate.references.is_flagged(plan_id):
             call.caller.entry.properties["plan_status"] = "CANCELLED"
             return json_response({"status": "cancelled"})
@@ -75,7 +79,7 @@ class PlanRoutes:
         permit, plan_id, plan = await _reopen(call)
         call.caller.entry.properties["plan_status"] = "CANCELLED"
         if isinstance(permit, DirectAccess) and "upstream" in plan:
-            return await relayed_plans.cancel(permit, plan)
+            return relayed(await permit.follow_plan("DELETE", plan["upstream"]).send())
         await call.gate.references.flag(plan_id)
         if running := self._running.get(plan_id):
             running.cancel()
@@ -86,10 +90,10 @@ class PlanRoutes:
         body = await call.body(request_models.FetchTasks)
         permit = await read_permit(call, needs_keys=True)
         plan_id, _, token = body["plan-task"].rpartition(".")
-        task = await call.gate.plans.open("plan task", permit, token)
+        task = await call.gate.references.open_plan("plan task", permit, token)
         if isinstance(permit, DirectAccess) and "upstream" in task:
-            return await relayed_plans.tasks(call, permit, task)
-        plan = await call.gate.plans.open("plan", permit, plan_id)
+            return await _relayed_plan(call, permit, (await permit.fetch_tasks(task["upstream"]).send()).json())
+        plan = await call.gate.references.open_plan("plan", permit, plan_id)
         scan = await _audited_scan(call, permit, plan["request"], plan["head"])
         named = permit.as_named(task["copy"]) if isinstance(permit, GovernedAccess) else permit
         page = await _page(call, named, scan, task["page"]) if named and plan["began"] == task["began"] else None
@@ -125,10 +129,22 @@ async def report_metrics(call: RestRequest) -> web.Response:
     return relayed(await relay.send()) if relay else no_content()
 
 
-async def _reopen(call: RestRequest) -> tuple[ReadPermit, str, dict[str, Any]]:
+async def _relayed_plan(call: RestRequest, permit: DirectAccess, result: dict[str, Any]) -> web.Response:
+    """Answer with the catalog's own plan, its task tokens sealed so that each has one owner."""
+    if "status" in result:
+        call.caller.entry.properties["plan_status"] = str(result["status"]).upper()
+    if isinstance(tokens := result.get("plan-tasks"), list):
+        issue = call.gate.references.issue_plan
+        result["plan-tasks"] = [await issue("plan task", permit, {"upstream": token}) for token in tokens]
+    if result.get("storage-credentials"):
+        result["storage-credentials"] = redirected(call, result)["storage-credentials"]
+    return json_response(result)
+
+
+async def _reopen(call: RestRequest) -> tuple[ReadPermit, str, Json]:
     permit = await read_permit(call, needs_keys=True)
     plan_id = call.route.parameters["plan_id"]
-    return permit, plan_id, await call.gate.plans.open("plan", permit, plan_id)
+    return permit, plan_id, await call.gate.references.open_plan("plan", permit, plan_id)
 
 
 def _head(permit: ReadPermit) -> int | None:
@@ -193,7 +209,7 @@ async def _page(call: RestRequest, permit: ReadPermit, scan: Scan, index: int) -
         needs_copy = is_pyiceberg(call.request) and not await asyncio.to_thread(pyiceberg_can_plan, sources)
         if isinstance(permit, DirectAccess) or not needs_copy:
             return await asyncio.to_thread(_source_page, source, sources, span)
-        # It goes on with the keys that came with the table, and those open the copy too.
+        # It goes on with the keys that came with the table, and those open governed files too.
         permit = permit.as_governed()
     files, total, digest = await permit.plan(scan, span)
     return _Page({"file-scan-tasks": [{"data-file": file} for file in files]}, -(-total // size), digest)
@@ -216,7 +232,7 @@ async def _completed(call: RestRequest, permit: ReadPermit, plan_id: str, first:
     if first.pages > 1:
         planned = {"digest": first.digest, "copy": permit.governed.id if isinstance(permit, GovernedAccess) else None}
         tokens = [
-            await call.gate.plans.issue("plan task", permit, planned | {"page": index})
+            await call.gate.references.issue_plan("plan task", permit, planned | {"page": index})
             for index in range(1, first.pages)
         ]
         result["plan-tasks"] = [f"{plan_id}.{token}" for token in tokens]

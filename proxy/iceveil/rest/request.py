@@ -10,8 +10,8 @@ from pydantic import BaseModel
 
 from iceveil.api import BadRequest, Name, Resource
 from iceveil.catalog.warehouses import UNIT_SEPARATOR
-from iceveil.gate.caller import Caller
 from iceveil.gate.gate import Gate
+from iceveil.gate.identity import Caller
 from iceveil.rest.bodies import read_json
 from iceveil.rest.routes import Route
 

@@ -1,6 +1,6 @@
 """Handles the routes that change the catalog: parses each request, and sends what the gate permits."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from aiohttp import web
 
@@ -8,27 +8,29 @@ from iceveil.api import BadRequest, Json, Resource
 from iceveil.gate.permits import Relay
 from iceveil.gate.views import served_view
 from iceveil.rest import request_models
-from iceveil.rest.credentials import redirected, without_access
+from iceveil.rest.bodies import json_response, relayed
+from iceveil.rest.credentials import redirected
 from iceveil.rest.request import Kind, RestRequest
-from iceveil.rest.responses import json_response, relayed
+from iceveil.rest.routes import Operation
 
 
-async def create_table(call: RestRequest) -> web.Response:
-    """Answer createTable."""
-    return await _new_table(call, await call.body(request_models.Create), "create")
-
-
-async def register_table(call: RestRequest) -> web.Response:
-    """Answer registerTable."""
-    return await _new_table(call, await call.body(request_models.Register), "register")
+async def new_table(kind: Literal["create", "register"], call: RestRequest) -> web.Response:
+    """Answer createTable and registerTable."""
+    body = await call.body(request_models.Create if kind == "create" else request_models.Register)
+    caller, resource = call.caller, _child(call, body, "table")
+    creation = await call.gate.write.create(caller, resource, body, kind)
+    loaded = await creation.send()
+    if not creation.may_hold_credentials:
+        return json_response(_metadata_alone(loaded.result) | {"config": {}})
+    token = await call.gate.signing.staged_token(caller, resource, loaded) if creation.is_staged else None
+    return json_response(redirected(call, loaded.result, resource, f"?staged={token}" if token else ""))
 
 
 async def update_table(call: RestRequest) -> web.Response:
     """Answer updateTable."""
     relay = await call.gate.write.commit(call.caller, call.target, await _commit_body(call))
-    result = (await relay.send()).json()
     # Some catalogs add credentials here too, which no client reads.
-    return json_response({key: result[key] for key in ("metadata-location", "metadata") if key in result})
+    return json_response(_metadata_alone((await relay.send()).json()))
 
 
 async def commit_transaction(call: RestRequest) -> web.Response:
@@ -39,8 +41,8 @@ async def commit_transaction(call: RestRequest) -> web.Response:
 
 
 async def drop(call: RestRequest) -> web.Response:
-    """Answer dropTable and dropView."""
-    purge = call.query("purgeRequested")
+    """Answer dropTable, dropView and dropNamespace."""
+    purge = None if call.route.operation is Operation.DropNamespace else call.query("purgeRequested")
     return await _forward(await call.gate.write.drop(call.caller, call.target, purge))
 
 
@@ -49,14 +51,11 @@ async def unregister_table(call: RestRequest) -> web.Response:
     return await _forward(await call.gate.write.unregister(call.caller, call.target))
 
 
-async def rename_table(call: RestRequest) -> web.Response:
-    """Answer renameTable."""
-    return await _rename(call, "table")
-
-
-async def rename_view(call: RestRequest) -> web.Response:
-    """Answer renameView."""
-    return await _rename(call, "view")
+async def rename(kind: Kind, call: RestRequest) -> web.Response:
+    """Answer renameTable and renameView."""
+    body = await call.body(request_models.Rename)
+    source, destination = (call.identified(body[end], kind) for end in ("source", "destination"))
+    return await _forward(await call.gate.write.rename(call.caller, source, destination, body))
 
 
 async def create_namespace(call: RestRequest) -> web.Response:
@@ -65,11 +64,6 @@ async def create_namespace(call: RestRequest) -> web.Response:
     resource = call.named(body["namespace"], "namespace")
     call.caller.warehouse.path_of(resource)  # Refuses a level that the catalog would split.
     return await _forward(await call.gate.write.create_namespace(call.caller, resource, body))
-
-
-async def drop_namespace(call: RestRequest) -> web.Response:
-    """Answer dropNamespace."""
-    return await _forward(await call.gate.write.drop_namespace(call.caller, call.target))
 
 
 async def update_properties(call: RestRequest) -> web.Response:
@@ -116,19 +110,5 @@ async def _commit_body(call: RestRequest) -> Json:
     return body
 
 
-async def _rename(call: RestRequest, kind: Kind) -> web.Response:
-    body = await call.body(request_models.Rename)
-    source, destination = (call.identified(body[end], kind) for end in ("source", "destination"))
-    return await _forward(await call.gate.write.rename(call.caller, source, destination, body))
-
-
-async def _new_table(call: RestRequest, body: Json, kind: Literal["create", "register"]) -> web.Response:
-    caller, resource = call.caller, _child(call, body, "table")
-    creation = await call.gate.write.create(caller, resource, body, kind)
-    loaded = await creation.send()
-    if not creation.may_hold_credentials:
-        return json_response(without_access(loaded.result))
-    sign_query = (
-        f"?staged={await call.gate.signing.staged_token(caller, resource, loaded)}" if creation.is_staged else ""
-    )
-    return json_response(redirected(call, loaded.result, resource, sign_query))
+def _metadata_alone(result: Json) -> dict[str, Any]:
+    return {key: result[key] for key in ("metadata-location", "metadata") if key in result}

@@ -18,25 +18,22 @@ from iceveil.catalog.tables import Tables
 from iceveil.catalog.warehouses import Warehouses
 from iceveil.config.load import STAND_INS, BrokenConfig, Config, PluginSpec, collecting, load_config
 from iceveil.config.settings import Settings
-from iceveil.gate.actions import ActionGate
 from iceveil.gate.decision.authorizer import Authorizer
 from iceveil.gate.decision.mapping_tables import MappingTables
 from iceveil.gate.decision.names import NameResolver
 from iceveil.gate.decision.revision import Revision
 from iceveil.gate.gate import Gate
 from iceveil.gate.identity import Authenticator, CallerResolver
-from iceveil.gate.plan_ids import PlanIds
 from iceveil.gate.reads import ReadGate
 from iceveil.gate.recent_snapshots import RecentSnapshots
+from iceveil.gate.references import References
 from iceveil.gate.signing import SigningGate
-from iceveil.gate.writes.staging import Staging
-from iceveil.gate.writes.write_gate import WriteGate
+from iceveil.gate.writes import Staging, WriteGate
 from iceveil.governed import GovernedTables
 from iceveil.policy import check_expression
 from iceveil.telemetry import metrics
 from iceveil.telemetry.audit import AuditTrail
 from iceveil.telemetry.plugin_calls import RunningPlugin
-from iceveil.tokens.references import References
 from iceveil.tokens.sealer import Sealer
 
 log = logging.getLogger(__name__)
@@ -135,17 +132,7 @@ async def open_runtime(config: Config, *, audited: bool = True) -> AsyncIterator
         recent = RecentSnapshots(governed.notes, sealer, settings.store.lease)
         read = ReadGate(catalog, tables, authorizer, names, governed, recent)
         write = WriteGate(catalog, tables, authorizer, names, Staging(catalog, governed.notes, sealer), audit)
-        gate = Gate(
-            settings=settings,
-            sealer=sealer,
-            references=references,
-            callers=callers,
-            read=read,
-            write=write,
-            signing=SigningGate(catalog, read, write, references),
-            plans=PlanIds(references),
-            actions=ActionGate(tables, authorizer, names, audit),
-        )
+        gate = Gate(settings, sealer, references, callers, read, write, SigningGate(catalog, read, write, references))
         yield Runtime(config, upstream, governed, audit, gate)
 
 

@@ -6,15 +6,15 @@ import pytest
 
 from iceveil.api import Credential, Unauthenticated, Unavailable
 from iceveil.testing import started
+from iceveil_plugins import oidc
 from iceveil_plugins.jwt import JwtIdentity
-from iceveil_plugins.oidc import keys as issuer_keys
 from tests.support.issuer import DISCOVERY_PATH, Issuer, SigningKey
 
 
 @pytest.fixture
 def clock(monkeypatch):
     clock = SimpleNamespace(ahead=0)
-    monkeypatch.setattr(issuer_keys, "monotonic", lambda: time.monotonic() + clock.ahead)
+    monkeypatch.setattr(oidc, "monotonic", lambda: time.monotonic() + clock.ahead)
     return clock
 
 
@@ -40,13 +40,13 @@ async def test_keys_are_fetched_on_first_use_and_once(issuer, identify):
 async def test_a_new_key_works_even_just_after_a_fetch(issuer, identify, clock):
     await identify(issuer.token())
     issuer.rotate()
-    clock.ahead = issuer_keys.FETCH_GAP - 0.1
+    clock.ahead = oidc.FETCH_GAP - 0.1
     assert await identify(issuer.token())
 
 
 async def test_unknown_key_ids_share_one_fetch_that_waits_its_turn(issuer, identify, clock):
     await identify(issuer.token())
-    clock.ahead = issuer_keys.FETCH_GAP - 0.5
+    clock.ahead = oidc.FETCH_GAP - 0.5
     attempts = []
     for _ in range(50):
         attempts.append(asyncio.create_task(identify(issuer.token(key=SigningKey()))))
@@ -61,18 +61,18 @@ async def test_a_key_that_left_the_set_stops_working_for_remembered_tokens_too(i
     token = issuer.token()
     await identify(token)
     issuer.keys = [SigningKey()] if replaced else []
-    clock.ahead = issuer_keys.WAIT_AFTER
+    clock.ahead = oidc.WAIT_AFTER
     with pytest.raises(Unauthenticated, match="signature"):
         async with asyncio.timeout(10):
             await identify(token)
 
 
 async def test_ageing_keys_are_refreshed_behind_the_request(issuer, identify, clock, monkeypatch):
-    monkeypatch.setattr(issuer_keys, "FETCH_GAP", 0)
+    monkeypatch.setattr(oidc, "FETCH_GAP", 0)
     token = issuer.token()
     await identify(token)
     issuer.overrides["/keys"] = {"keys": [SigningKey().jwk | {"kid": issuer.keys[0].id}]}
-    clock.ahead = issuer_keys.REFRESH_AFTER
+    clock.ahead = oidc.REFRESH_AFTER
     assert await identify(token)
     with pytest.raises(Unauthenticated):
         async with asyncio.timeout(10):
@@ -87,7 +87,7 @@ async def test_an_issuer_that_is_down_is_unavailable_and_not_hammered(issuer, id
             await identify(issuer.token())
     assert len(issuer.requests) == 1
     issuer.down = False
-    clock.ahead = issuer_keys.FETCH_GAP
+    clock.ahead = oidc.FETCH_GAP
     assert await identify(issuer.token())
 
 
@@ -95,11 +95,11 @@ async def test_known_keys_outlast_an_outage_but_not_for_ever(issuer, identify, c
     token = issuer.token()
     await identify(token)
     issuer.down = True
-    clock.ahead = issuer_keys.WAIT_AFTER
+    clock.ahead = oidc.WAIT_AFTER
     assert await identify(token)
     with pytest.raises(Unavailable):
         await identify(issuer.token(key=SigningKey()))
-    clock.ahead = issuer_keys.OUTAGE_GRACE
+    clock.ahead = oidc.OUTAGE_GRACE
     with pytest.raises(Unavailable):
         await identify(token)
 
@@ -126,6 +126,6 @@ async def test_keys_for_other_purposes_are_passed_over(issuer, identify, clock):
     odd = [None, {"kty": "NEW"}, {"kty": "RSA", "n": 1, "e": []}, for_encryption.jwk | {"use": "enc"}]
     issuer.overrides["/keys"] = {"keys": [*odd, issuer.keys[0].jwk]}
     assert await identify(issuer.token())
-    clock.ahead = issuer_keys.FETCH_GAP
+    clock.ahead = oidc.FETCH_GAP
     with pytest.raises(Unauthenticated):
         await identify(issuer.token(key=for_encryption))

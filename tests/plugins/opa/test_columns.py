@@ -1,7 +1,7 @@
 import pytest
 
 from iceveil.api import Table
-from iceveil_plugins.opa.questions import columns_of, renames_a_column, trino_type
+from iceveil_plugins.opa import columns_of, renames_a_column, trino_type
 
 
 def struct(*fields, schema_id=0):

@@ -1,6 +1,6 @@
 import pytest
 
-from iceveil_plugins.opa.questions import without_catalog
+from iceveil_plugins.opa import without_catalog
 
 
 @pytest.mark.parametrize("table", ["lake.gov.e", "LAKE.gov.e", '"lake".gov.e'])

@@ -10,7 +10,7 @@ from iceveil.api import ConfigError, Credential, Unauthenticated, Unavailable
 from iceveil.testing import started
 from iceveil_plugins.tokens import TokenIdentity
 from iceveil_plugins.tokens.commands import token
-from iceveil_plugins.tokens.store import changing_tokens, id_of, new_token, read_tokens
+from iceveil_plugins.tokens.plugin import changing_tokens, id_of, new_token, read_tokens
 from tests.support.plugin_commands import run_command
 
 

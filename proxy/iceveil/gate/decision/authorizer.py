@@ -82,8 +82,7 @@ class Authorizer:
         with traces.span("decide"):
             decisions = await policies.decide(request)
             resource, who, table = request.resource, request.principal, request.table or planned
-            privileges, denials = self._combine(decisions, request, listing)
-            groups = tuple([decision.restrictions for decision in decisions])
+            privileges, denials, groups = self._combine(decisions, request, listing)
             if not (any(groups) and privileges) or resource.kind == "namespace":
                 return self._verdict(resource, privileges, denials, groups)
             roles = (who.roles, who.inherited_roles, who.shed_roles, who.primary_roles)
@@ -123,14 +122,12 @@ class Authorizer:
 
     async def check_grants(self, policies: Revision, request: AccessRequest, listing: Listing | None = None) -> Verdict:
         """Decide grants and denials alone, for a request that touches no rows."""
-        decisions = await policies.decide(request)
-        groups = tuple([decision.restrictions for decision in decisions])
-        return self._verdict(request.resource, *self._combine(decisions, request, listing), groups)
+        return self._verdict(request.resource, *self._combine(await policies.decide(request), request, listing))
 
     def _combine(
         self, decisions: list[Decision], request: AccessRequest, listing: Listing | None
-    ) -> tuple[frozenset[Privilege], tuple[Denial, ...]]:
-        """The privileges and denials that the plugins' answers come to."""
+    ) -> tuple[frozenset[Privilege], tuple[Denial, ...], Restrictions]:
+        """The privileges and denials that the plugins' answers come to, and each plugin's restrictions."""
         privileges = granted(decisions)
         if request.principal.is_consumer:
             privileges = _READ if listing and _shares(listing, request.resource) else frozenset()
@@ -140,7 +137,7 @@ class Authorizer:
         denials = tuple([denial for decision in decisions for denial in decision.denials])
         if request.table and request.table.read_restrictions and not any(d.covers_read_restrictions for d in decisions):
             denials += (_UNENFORCED,)
-        return privileges, denials
+        return privileges, denials, tuple([decision.restrictions for decision in decisions])
 
     def _verdict(
         self,

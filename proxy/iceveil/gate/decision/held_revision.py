@@ -37,14 +37,6 @@ class _CommonPrincipal(Principal):
     by_revision: tuple[Principal, ...]
 
 
-@dataclass(frozen=True)
-class _CommonDelegation:
-    revisions: Sequence[Revision]
-
-    def allows(self, actor: str, user: str) -> bool:
-        return all(any(entry.allows(actor, user) for entry in each.delegation) for each in self.revisions)
-
-
 class HeldRevision(Revision):
     """Grants what every revision grants, and denies and restricts what any does. The newest revision comes last."""
 
@@ -54,8 +46,11 @@ class HeldRevision(Revision):
         self.plugins = tuple({id(running): running for each in revisions for running in each.plugins}.values())
         self.listings = reduce(_common_listings, (each.listings for each in revisions))
         self.expiries = sorted({moment for each in revisions for moment in each.expiries})
-        self.delegation = (_CommonDelegation(self.parts),)
         self.revision = "+".join(each.revision for each in revisions)
+
+    def lets_act_for(self, actor: str, user: str) -> bool:
+        """Whether every revision lets `actor` act for `user`."""
+        return all(each.lets_act_for(actor, user) for each in self.parts)
 
     async def enrich(self, principal: Principal) -> Principal:
         """Give the principal only the roles and tags that every revision gives."""

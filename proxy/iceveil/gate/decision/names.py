@@ -15,9 +15,9 @@ from iceveil.catalog.client import Catalog
 from iceveil.catalog.errors import AlreadyExists, missing
 from iceveil.catalog.listed_names import ANY_AGE, TTL_SECONDS, ListedNames, is_plain
 from iceveil.catalog.reply import Reply
-from iceveil.gate.caller import Caller
 from iceveil.gate.decision.authorizer import Authorizer
 from iceveil.gate.decision.verdict import Verdict, enforce
+from iceveil.gate.identity import Caller
 from iceveil.memory import SizedCache
 
 _MANAGE = frozenset({Privilege.MANAGE})

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields, replace
 from functools import partial
 from operator import attrgetter
-from typing import Protocol
 
 import orjson
 from cachetools import FIFOCache
@@ -52,13 +51,6 @@ _SHAPES = {
 }
 
 
-class Delegating(Protocol):
-    """A rule on who may act for whom."""
-
-    def allows(self, actor: str, user: str) -> bool:
-        """Whether `actor` may act for `user`."""
-
-
 class Revision:
     """The policies as loaded at one time.
 
@@ -70,7 +62,6 @@ class Revision:
         self.parts: tuple[Revision, ...] = (self,)
         """The revisions that it enforces, oldest first. There are several while an edit is held."""
         self.listings: Mapping[str, Listing] = config.settings.listings
-        self.delegation: Sequence[Delegating] = config.settings.delegation
         self._well_formed: FIFOCache[int, Decision] = FIFOCache(256)
         self._enrichers = [(r, r.plugin) for r in plugins if isinstance(r.plugin, Enricher)]
         self._reviewers = [(r, r.plugin) for r in plugins if isinstance(r.plugin, Reviewer)]
@@ -88,6 +79,10 @@ class Revision:
         """How long ago a grant or role last expired. No decision that is older may be reused."""
         now = time.time()
         return now - self.expiries[bisect_right(self.expiries, now) - 1]
+
+    def lets_act_for(self, actor: str, user: str) -> bool:
+        """Whether a `delegation` entry lets `actor` act for `user`."""
+        return any(rule.allows(actor, user) for rule in self.config.settings.delegation)
 
     async def enrich(self, principal: Principal) -> Principal:
         """Add the roles and tags that the policy plugins give this principal."""

@@ -1,33 +1,150 @@
 """Authorizes the requests that change the catalog, records their intent, and issues their permits."""
 
 import asyncio
+import hmac
+import re
+import secrets
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from iceveil.api import BadRequest, Change, Json, OtherColumns, Privilege, Refusal, Resource, Table, loose_name
+import orjson
+
+from iceveil.api import (
+    Action,
+    BadRequest,
+    Change,
+    Json,
+    OtherColumns,
+    PolicyKind,
+    Privilege,
+    Refusal,
+    Resource,
+    Table,
+    loose_name,
+)
 from iceveil.catalog.auth import CallersToken
 from iceveil.catalog.client import Catalog
 from iceveil.catalog.errors import missing
 from iceveil.catalog.reply import Reply
 from iceveil.catalog.tables import DELEGATION, LoadedTable, Tables, parse_loaded
-from iceveil.gate.caller import Caller
+from iceveil.gate import changes
 from iceveil.gate.decision.authorizer import Authorizer
 from iceveil.gate.decision.mapping_tables import MappingUse, mapping_uses
 from iceveil.gate.decision.names import NameResolver
 from iceveil.gate.decision.verdict import Verdict, enforce
+from iceveil.gate.identity import Caller
 from iceveil.gate.permits import Relay, may_hold_credentials
 from iceveil.gate.reads import failed_load
 from iceveil.gate.views import ownerless_commit, ownerless_view
-from iceveil.gate.writes import changes
-from iceveil.gate.writes.staging import Staging
 from iceveil.policy import check_mapping_change, check_schema_change
+from iceveil.store.notes import SHORTEST_LIFE, Notes
 from iceveil.telemetry.audit import AuditTrail, audited_object
+from iceveil.tokens.sealer import Sealer
 
+_ChangeKind = Literal["create", "register", "commit", "rename", "drop"]
 _MANAGE = frozenset({Privilege.MANAGE})
 _MANAGE_AND_LOCATE = frozenset({Privilege.MANAGE, Privilege.LOCATE})
 _ALL = frozenset(Privilege)
 _ROW_PRIVILEGES = frozenset({Privilege.READ, Privilege.WRITE})
+
+
+@dataclass(frozen=True)
+class Staging:
+    """Places new tables for callers without `locate`, and remembers a staged one's place, which catalogs do not."""
+
+    catalog: Catalog
+    notes: Notes
+    sealer: Sealer
+
+    async def overlaps_another(self, caller: Caller, resource: Resource) -> bool:
+        """Whether a table of this name could lie inside another table or around a namespace.
+
+        Most catalogs place a table by its name, so some names land inside another table or around a namespace.
+        """
+        name = resource.name
+        if any("/" in part for part in name):
+            return True
+        enclosing = [caller.resource(name[:length]) for length in range(2, len(name))]
+        for other in (caller.resource(name, "namespace"), *enclosing):
+            with suppress(BadRequest):  # No namespace can have that name.
+                if (await self.catalog.send(caller.upstream_identity, "GET", caller.warehouse.path_of(other))).ok:
+                    return True
+        return False
+
+    async def default_folder(self, caller: Caller, resource: Resource, location: str) -> str | None:
+        """The namespace's location and the name, if `location` is only that with Trino's usual suffix or none."""
+        name = resource.name[-1]
+        found = re.fullmatch(rf"(.+)/{re.escape(name)}(?:-[0-9a-f]{{32}})?/?", location)
+        if not found or "/" in name:
+            return None
+        path = caller.warehouse.path_of(caller.resource(resource.name[:-1], "namespace"))
+        reply = await self.catalog.send(caller.upstream_identity, "GET", path)
+        home = (reply.json().get("properties") or {}).get("location") if reply.ok else None
+        return f"{found[1]}/{name}" if str(home or "").rstrip("/") == found[1] else None
+
+    async def placed(self, caller: Caller, resource: Resource, request: Json) -> Json | None:
+        """A request to create, with a fresh folder in place of the engine's default one. None for any other place.
+
+        The engine's own suffix could be an existing table's. A catalog may choose by the name alone, and a table
+        that was renamed would then share its folder with the next one of its old name.
+        """
+        folder = await self.default_folder(caller, resource, request.get("location") or "")
+        if folder is None:
+            return None
+        stem = f"{folder}-{int(time.time()):08x}{secrets.token_hex(4)}"
+        return {**request, "location": stem + self._proof(caller, resource, stem)}
+
+    def _chosen_at(self, caller: Caller, resource: Resource, location: str) -> int | None:
+        """When some replica chose this location for this caller and name. None if none did."""
+        stem, proof = location[:-16], location[-16:]
+        is_ours = hmac.compare_digest(proof.encode(), self._proof(caller, resource, stem).encode())
+        return int(stem[-16:-8], 16) if is_ours else None
+
+    def _proof(self, caller: Caller, resource: Resource, stem: str) -> str:
+        return self.sealer.digest("placed", caller.identity, str(resource), stem)[:16]
+
+    async def remember(self, caller: Caller, resource: Resource, table: Table) -> None:
+        """Note where the catalog placed a table that this caller staged."""
+        placement = _placement(table)
+        await self.notes.put(
+            self._note(caller, resource, placement["location"]), orjson.dumps(placement), caller.identity
+        )
+
+    async def retire(self, caller: Caller, table: Table) -> None:
+        """Note that a table is leaving its name, so that its creator cannot commit a second one into its folder."""
+        await self.notes.put(self._retired(table.location), b"retired", caller.identity)
+
+    async def placement(self, caller: Caller, resource: Resource, commit: Json) -> Json:
+        """The location and path properties that the catalog chose for the table that this commit creates."""
+        claimed = next((update["location"] for update in changes.updates_of(commit, "set-location")), "")
+        chosen_at = self._chosen_at(caller, resource, claimed.rstrip("/"))
+        if chosen_at and await self.notes.get(self._retired(claimed)):
+            return {}
+        if note := await self.notes.get(self._note(caller, resource, claimed)):
+            return dict(orjson.loads(note))
+        # Another replica staged it. Staging creates nothing, so the catalog can be asked again.
+        schema = next((update["schema"] for update in changes.updates_of(commit, "add-schema")), None)
+        request: Json = {"name": resource.name[-1], "schema": schema, "stage-create": True, "properties": {}}
+        # No longer than the note of a rename is sure to last.
+        if chosen_at and time.time() < chosen_at + SHORTEST_LIFE:
+            request = {**request, "location": claimed}
+        path = _in_namespace(caller, resource, "tables")
+        reply = await self.catalog.send(caller.upstream_identity, "POST", path, body=orjson.dumps(request))
+        return _placement((await parse_loaded(reply)).table)
+
+    def _retired(self, location: str) -> str:
+        return self.sealer.digest("retired", location.rstrip("/"))
+
+    def _note(self, caller: Caller, resource: Resource, location: str) -> str:
+        return self.sealer.digest("staged", caller.identity, str(resource), location.rstrip("/"))
+
+
+def _placement(table: Table) -> Json:
+    properties = {key: value for key, value in table.properties.items() if changes.is_location_property(key)}
+    return {"location": table.location, "properties": properties}
 
 
 @dataclass(frozen=True)
@@ -102,7 +219,7 @@ class WriteGate:
         return await self._permit(caller, "POST", path, {"table-changes": checked})
 
     async def drop(self, caller: Caller, resource: Resource, purge: str | None) -> Relay:
-        """Permit dropping a table or view, which needs `manage`."""
+        """Permit dropping a table, view or namespace, which needs `manage`."""
         await self._check_drop(caller, resource, _MANAGE)
         query = None if purge is None else {"purgeRequested": purge}
         return await self._permit(caller, "DELETE", caller.warehouse.path_of(resource), query=query)
@@ -144,11 +261,6 @@ class WriteGate:
         )
         return await self._permit(caller, "POST", f"{caller.warehouse.path_of(namespace)}/properties", body)
 
-    async def drop_namespace(self, caller: Caller, namespace: Resource) -> Relay:
-        """Permit dropping a namespace, which needs `manage`."""
-        await self._check(caller, namespace, _MANAGE)
-        return await self._permit(caller, "DELETE", caller.warehouse.path_of(namespace))
-
     async def create_view(self, caller: Caller, view: Resource, body: Json) -> Relay:
         """Permit creating a view."""
         verdict = await self._check(caller, view, _MANAGE, is_new=True)
@@ -180,6 +292,42 @@ class WriteGate:
         _, verdict = await self._decide(caller, resource, is_new=True)
         _require(verdict, _MANAGE if may_hold_credentials(caller, verdict) else _MANAGE | {Privilege.WRITE})
 
+    async def act(self, caller: Caller, plugin: str, name: str, body: Json, resource: Resource | None) -> Json:
+        """Run a plugin's action as the caller, telling the plugin what they may do with the table that it names."""
+        entry = caller.entry
+        entry.properties |= {"plugin": plugin, "action": name}
+        if caller.listing:
+            raise Refusal(f"The listing {caller.listing_name} is read-only")
+        action = Action(name=name, principal=caller.principal, body=body)
+        if resource:
+            action = await self._action_on_table(caller, action, resource)
+        entry.outcome = "allowed"
+        await self.audit.record_intent(entry)
+        result = await caller.policies.act(plugin, action)
+        entry.plugin_properties = result.audit or {}
+        return result.body
+
+    async def _action_on_table(self, caller: Caller, action: Action, resource: Resource) -> Action:
+        loaded = await self.tables.fetch(caller.upstream_identity, caller.warehouse, resource, {})
+        if isinstance(loaded, Reply) and loaded.status != 404:
+            raise loaded.refusal(quote=False)
+        table = None if isinstance(loaded, Reply) else loaded.table
+        request = caller.access_request(resource, _ALL, table)
+        if table:
+            request = await self.names.find(caller, request) or replace(request, table=None)
+        resource, table = request.resource, request.table
+        verdict = await self.authorizer.decide(caller.policies, request)
+        is_locked_out = any(denial.kind == PolicyKind.DENY for denial in verdict.enforced_denials)
+        enforce(caller.entry, verdict, table, verdict.refusal_to_touch() if is_locked_out else None)
+        return replace(
+            action,
+            resource=resource,
+            table=table,
+            privileges=verdict.privileges,
+            denials=verdict.enforced_denials,
+            restricted=verdict.is_restricted or (bool(verdict.restrictions) and not verdict.privileges),
+        )
+
     async def _check(
         self, caller: Caller, resource: Resource, needed: frozenset[Privilege], *, is_new: bool = False
     ) -> Verdict:
@@ -198,7 +346,8 @@ class WriteGate:
     async def _check_drop(self, caller: Caller, resource: Resource, needed: frozenset[Privilege]) -> None:
         table, verdict = await self._decide(caller, resource)
         _require(verdict, needed)
-        await caller.policies.review(_change(caller, "drop", verdict.resource, {}, table))
+        if resource.kind != "namespace":
+            await caller.policies.review(_change(caller, "drop", verdict.resource, {}, table))
 
     async def _check_commit(self, caller: Caller, resource: Resource, body: Json) -> Change:
         is_new = changes.is_creation(body)
@@ -276,13 +425,7 @@ def _in_namespace(caller: Caller, resource: Resource, route: str) -> str:
     return f"{caller.warehouse.path_of(caller.resource(resource.name[:-1], 'namespace'))}/{route}"
 
 
-def _change(
-    caller: Caller,
-    kind: Literal["create", "register", "commit", "rename", "drop"],
-    resource: Resource,
-    body: Json,
-    table: Table | None,
-) -> Change:
+def _change(caller: Caller, kind: _ChangeKind, resource: Resource, body: Json, table: Table | None) -> Change:
     return Change(kind=kind, principal=caller.principal, resource=resource, body=body, table=table)
 
 

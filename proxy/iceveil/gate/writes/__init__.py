@@ -1,1 +1,0 @@
-"""Checks the requests that change the catalog."""
