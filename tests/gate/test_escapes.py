@@ -40,16 +40,6 @@ def shared_lake(tmp_path_factory):
         yield proxy
 
 
-@pytest.fixture
-def full(lake):
-    return lake.http("fay", FULL)
-
-
-@pytest.fixture
-def restricted(lake):
-    return lake.http("rae", RESTRICTED)
-
-
 def make(lake, name):
     lake.catalog.sql.create_table(name, ROWS.schema).append(ROWS)
     return lake.client("fay", FULL).load_table(name)

@@ -63,16 +63,6 @@ def stored(lake):
     return metadata
 
 
-@pytest.fixture
-def full(lake):
-    return lake.http("fay", FULL)
-
-
-@pytest.fixture
-def restricted(lake):
-    return lake.http("rae", RESTRICTED)
-
-
 def test_no_reply_names_an_owner_in_a_property_or_in_prestos_document(full, stored):
     stored["versions"].append(version(" " + json.dumps(PRESTO)))
     replies = [
