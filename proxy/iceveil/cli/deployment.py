@@ -113,7 +113,7 @@ def _operator() -> str:
 
 @contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """A sink may write to standard output, which is for the command's result."""
+    """Send what a sink prints to standard error, since standard output is for the command's result."""
     sys.stdout.flush()
     saved = os.dup(_STDOUT)
     os.dup2(_STDERR, _STDOUT)

@@ -131,6 +131,6 @@ class ConsoleService:
 
 
 def _unrecorded(entry: AuditEntry, response: web.Response) -> web.Response:
-    """For a response that shows nothing of the lake, the policies or the trail."""
+    """Leave a response unaudited, since it shows nothing of the lake, the policies or the trail."""
     entry.outcome, entry.is_recorded = "allowed", False
     return response

@@ -214,7 +214,7 @@ class SignIn:
         return response
 
     def _attempt(self, state: str) -> _Cookie:
-        """Each single sign-on has a cookie of its own, since several tabs may renew a session at once."""
+        """Return one single sign-on's own cookie, since several tabs may renew a session at once."""
         return replace(self._session, name=f"iceveil_console_login_{state}")
 
     def _configured_provider(self) -> Provider:

@@ -26,9 +26,11 @@ from iceveil.runtime.build import Runtime, close_plugins
 from iceveil.telemetry import metrics
 
 log = logging.getLogger(__name__)
+
 _RELOADS = metrics.counter("reloads_total", "Attempts to reload the policies.", ["result"])
 _IS_STALE = metrics.gauge("policy_stale", "1 while the files on disk are not the policies in force.")
 _REVISION = metrics.gauge("policy_revision_info", "1 for the policy revision in force.", ["revision"])
+
 _POLL_SECONDS = 0.25
 _LOAD_SECONDS = 120
 _THREADS = ThreadPoolExecutor(4, "iceveil-reload")
@@ -227,7 +229,7 @@ class Reloader:
         task.add_done_callback(self._retiring.discard)
 
     def _limit_sharing(self, config: Config) -> None:
-        """Taking away a listing or a delegation is safe by itself, so it does not wait for a broken policy file."""
+        """Enforce what is taken from listings and delegations. That is safe alone, even if a policy file is broken."""
         revisions = [each.policies for each in self._revisions]
         sharing = {"listings": config.settings.listings, "delegation": config.settings.delegation}
         last = revisions[-1]
@@ -242,7 +244,7 @@ class Reloader:
         log.info("Policy revision %s is in force", new.revision)
 
     async def _retire(self, revisions: Sequence[Revision]) -> None:
-        """Requests that began under them may still be calling them."""
+        """Close old revisions' plugins after a while, since requests that began under them may still call them."""
         await asyncio.sleep(self._config.settings.upstream.timeout)
         await close_plugins(running for each in revisions for running in each.plugins)
 
@@ -346,7 +348,7 @@ def _role_ends(policies: Revision) -> dict[tuple[str, str], float]:
 
 
 def _widened_tags(before: Revision, after: Revision) -> list[str]:
-    """A tag whose name or warehouse is cut short lands on another column, and takes that out of `untagged`."""
+    """Find tags whose name or warehouse is cut short. They land on another column, which then is not `untagged`."""
     rules = (rule for each in before.inventories.values() for rule in each.rules if not rule.shadow)
     if not any(rule.restriction and isinstance(rule.restriction.selector, OtherColumns) for rule in rules):
         return []

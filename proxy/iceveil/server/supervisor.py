@@ -138,7 +138,7 @@ def _work(path: Path, data: socket.socket, admin: socket.socket, directory: Path
 
 
 def _die_with_supervisor(directory: Path) -> None:
-    """Killing `iceveil serve` must free its ports at once."""
+    """Kill this worker when its supervisor ends, so that killing `iceveil serve` frees its ports at once."""
     if supervisor := multiprocessing.parent_process():
         supervisor.join()
         shutil.rmtree(directory, ignore_errors=True)

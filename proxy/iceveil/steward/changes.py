@@ -226,7 +226,7 @@ def _members(subject: Subject) -> frozenset[Subject]:
 
 
 def _own_differences(found: Mapping[Subject, list[Difference]]) -> Iterator[tuple[Subject, Difference]]:
-    """For a combination, only the differences that no part of it has too."""
+    """Yield each subject's differences, and for a combination only those that no part of it has too."""
     by_members = {_members(subject): differences for subject, differences in found.items()}
     for subject, differences in found.items():
         members = _members(subject)
@@ -291,7 +291,7 @@ def _columns(before: Effect, after: Effect, fields: Sequence[SchemaField]) -> It
 
 
 def _other_days(before: Effect, after: Effect, reported: set[str]) -> Iterator[Difference]:
-    """For policies that read the date, and do the same today."""
+    """Report the changes to policies that read the date, and do the same today."""
     lost = {name for key, name in before.dated.items() if key not in after.dated} - reported
     added = {name for key, name in after.dated.items() if key not in before.dated} - reported
     if lost or added:

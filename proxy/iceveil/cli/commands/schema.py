@@ -68,7 +68,7 @@ def _config_schema() -> JsonSchema:
 
 
 def _entry_schema(entry: JsonSchema, plugins: dict[str, JsonSchema]) -> JsonSchema:
-    """An entry for a plugin that is not installed here may have any options."""
+    """Add each installed plugin's options to an entry's schema. Any other plugin may have any options."""
     common = entry["properties"]
     conditions = [
         {
@@ -100,7 +100,7 @@ def _as_written(part: Any) -> Any:
 
 
 def _with_written_default(part: JsonSchema) -> JsonSchema:
-    """Editors insert the default, so it must be valid in a file."""
+    """Give the default as a file would hold it, since editors insert it."""
     default = part.get("default")
     if not isinstance(default, str | int | float):
         return {key: value for key, value in part.items() if key != "default"}

@@ -102,7 +102,7 @@ class EmbeddedCatalog:
         return {"metadata-location": result.metadata_location, "metadata": _metadata(result.metadata)}
 
     def _commit_each(self, _: Name, body: Json) -> None:
-        """Not atomically."""
+        """Commit to each table in turn, and so not atomically."""
         for change in body["table-changes"]:
             self._commit(_identified(change["identifier"]), change)
 
