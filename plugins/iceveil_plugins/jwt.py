@@ -47,14 +47,14 @@ class JwtIdentity:
     options_model = JwtOptions
 
     def __init__(self, options: JwtOptions) -> None:
-        options.key_source.check_file()
+        options.check_files()
         self._options = options
         self._verified: LRUCache[str, tuple[Principal, float, Key]] = LRUCache(_CACHED_TOKENS)
         """Each token's principal, which holds until that time or until the key leaves the set."""
         self._keys: KeySet | None = None
 
     async def start(self, context: Context) -> None:
-        self._keys = KeySet(self._options.key_source, context)
+        self._keys = KeySet(self._options, context)
 
     async def close(self) -> None:
         if self._keys:

@@ -6,7 +6,7 @@ import math
 import re
 import ssl
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, Self, get_args
 
 import jwt
 import orjson
-from aiohttp import ClientError, ClientResponse, ClientResponseError, ClientSession
+from aiohttp import ClientError, ClientResponse, ClientResponseError
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec, ed448, ed25519, rsa
@@ -122,57 +122,6 @@ def _algorithms_for(public: object) -> list[str]:
     return ["EdDSA"] if isinstance(public, ed25519.Ed25519PublicKey | ed448.Ed448PublicKey) else []
 
 
-@dataclass(frozen=True, slots=True)
-class KeySource:
-    issuer: str
-    url: str | None = None
-    file: Path | None = None
-    token_file: Path | None = None
-    ca_file: Path | None = None
-
-    def check_file(self) -> None:
-        """Raise `ConfigError` now for a file that could not be used later."""
-        for path, read in ((self.file, read_key_file), (self.token_file, _read_token), (self.ca_file, _trusting)):
-            try:
-                if path:
-                    read(path)
-            except ValueError as error:
-                raise ConfigError([Problem(str(path), "", str(error))]) from None
-
-    async def load(self, http: ClientSession) -> frozenset[Key]:
-        """Load the current keys. Raises ValueError with the cause."""
-        if self.file:
-            return await asyncio.to_thread(read_key_file, self.file)
-        return parse_key_set(await self._get(http, self.url or await self._discover(http)))
-
-    async def _discover(self, http: ClientSession) -> str:
-        document = await self._get(http, f"{self.issuer.rstrip('/')}/.well-known/openid-configuration")
-        if document.get("issuer") != self.issuer:
-            raise ValueError(f"its discovery document is for the issuer {document.get('issuer')!r}")
-        url = document.get("jwks_uri")
-        schemes = ("https://",) if self.issuer.startswith("https://") else ("https://", "http://")
-        if not isinstance(url, str) or not url.startswith(schemes):
-            raise ValueError(f"its discovery document has no jwks_uri that starts with {' or '.join(schemes)}")
-        return url
-
-    async def _get(self, http: ClientSession, url: str) -> Json:
-        try:
-            headers = {"Accept": "application/json, application/jwk-set+json"}
-            if self.token_file:
-                headers["Authorization"] = f"Bearer {await asyncio.to_thread(_read_token, self.token_file)}"
-            trusted = await asyncio.to_thread(_trusting, self.ca_file) if self.ca_file else True
-            async with http.get(url, allow_redirects=False, headers=headers, ssl=trusted) as response:
-                if response.status in (401, 403) and not self.token_file:
-                    raise ValueError(f"the answer has status {response.status}; set `bearer_token_file` to log in")
-                if response.status != 200:
-                    raise ValueError(f"the answer has status {response.status}")
-                return await read_object(response)
-        except (ClientError, OSError, ValueError) as error:
-            # The text of a failed exchange with a proxy holds the proxy's address, password included.
-            cause = f"status {error.status}" if isinstance(error, ClientResponseError) else error
-            raise ValueError(f"{url}: {cause}") from None
-
-
 class IssuerOptions(Options):
     """The options that name an issuer and its keys."""
 
@@ -196,8 +145,19 @@ class IssuerOptions(Options):
         return self
 
     @property
-    def key_source(self) -> KeySource:
-        return KeySource(self.issuer, self.jwks_url, self.public_key_file, self.bearer_token_file, self.ca_file)
+    def key_source(self) -> Hashable:
+        """Equal for two entries that get their keys in the same way."""
+        return self.issuer, self.jwks_url, self.public_key_file, self.bearer_token_file, self.ca_file
+
+    def check_files(self) -> None:
+        """Raise `ConfigError` now for a file that could not be used later."""
+        files = (self.public_key_file, self.bearer_token_file, self.ca_file)
+        for path, read in zip(files, (read_key_file, _read_token, _trusting), strict=True):
+            try:
+                if path:
+                    read(path)
+            except ValueError as error:
+                raise ConfigError([Problem(str(path), "", str(error))]) from None
 
 
 def _read_token(path: Path) -> str:
@@ -231,8 +191,8 @@ OUTAGE_GRACE = 3600.0
 class KeySet:
     """One issuer's signing keys, kept up to date."""
 
-    def __init__(self, source: KeySource, context: Context) -> None:
-        self._source = source
+    def __init__(self, options: IssuerOptions, context: Context) -> None:
+        self._options = options
         self._context = context
         self._keys: frozenset[Key] = frozenset()
         self._fetched_at = self._tried_at = -math.inf
@@ -251,7 +211,7 @@ class KeySet:
         await self._ask_issuer()
         key = search(self._keys) if self._is_usable() else None
         if key is None and self._is_down:
-            raise Unavailable(f"The signing keys of {self._source.issuer} cannot be fetched; iceveil's log says why.")
+            raise Unavailable(f"The signing keys of {self._options.issuer} cannot be fetched; iceveil's log says why.")
         return key
 
     async def close(self) -> None:
@@ -281,13 +241,48 @@ class KeySet:
         await asyncio.sleep(max(0, self._tried_at + FETCH_GAP - monotonic()))
         try:
             async with asyncio.timeout(FETCH_TIMEOUT):
-                self._keys = await self._source.load(self._context.http)
+                self._keys = await self._load()
             self._fetched_at, self._is_down = monotonic(), False
         except (ValueError, TimeoutError) as error:
             self._is_down = True
-            log.warning("Cannot fetch the signing keys of %s: %s", self._source.issuer, str(error) or "timed out")
+            log.warning("Cannot fetch the signing keys of %s: %s", self._options.issuer, str(error) or "timed out")
         self._tried_at = monotonic()
         self._fetches.labels("failed" if self._is_down else "ok").inc()
+
+    async def _load(self) -> frozenset[Key]:
+        """Load the current keys. Raises ValueError with the cause."""
+        if self._options.public_key_file:
+            return await asyncio.to_thread(read_key_file, self._options.public_key_file)
+        return parse_key_set(await self._get(self._options.jwks_url or await self._discover()))
+
+    async def _discover(self) -> str:
+        issuer = self._options.issuer
+        document = await self._get(f"{issuer.rstrip('/')}/.well-known/openid-configuration")
+        if document.get("issuer") != issuer:
+            raise ValueError(f"its discovery document is for the issuer {document.get('issuer')!r}")
+        url = document.get("jwks_uri")
+        schemes = ("https://",) if issuer.startswith("https://") else ("https://", "http://")
+        if not isinstance(url, str) or not url.startswith(schemes):
+            raise ValueError(f"its discovery document has no jwks_uri that starts with {' or '.join(schemes)}")
+        return url
+
+    async def _get(self, url: str) -> Json:
+        token_file, ca_file = self._options.bearer_token_file, self._options.ca_file
+        try:
+            headers = {"Accept": "application/json, application/jwk-set+json"}
+            if token_file:
+                headers["Authorization"] = f"Bearer {await asyncio.to_thread(_read_token, token_file)}"
+            trusted = await asyncio.to_thread(_trusting, ca_file) if ca_file else True
+            async with self._context.http.get(url, allow_redirects=False, headers=headers, ssl=trusted) as response:
+                if response.status in (401, 403) and not token_file:
+                    raise ValueError(f"the answer has status {response.status}; set `bearer_token_file` to log in")
+                if response.status != 200:
+                    raise ValueError(f"the answer has status {response.status}")
+                return await read_object(response)
+        except (ClientError, OSError, ValueError) as error:
+            # The text of a failed exchange with a proxy holds the proxy's address, password included.
+            cause = f"status {error.status}" if isinstance(error, ClientResponseError) else error
+            raise ValueError(f"{url}: {cause}") from None
 
 
 async def read_object(response: ClientResponse) -> Json:

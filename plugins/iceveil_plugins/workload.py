@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Annotated, Any, Literal, Self, get_args
 
 import orjson
@@ -16,7 +16,6 @@ from iceveil_plugins.oidc import (
     DEFAULT_LEEWAY,
     IssuerOptions,
     KeySet,
-    KeySource,
     Leeway,
     Token,
     TokenExpired,
@@ -106,17 +105,17 @@ class WorkloadIdentity:
     def __init__(self, options: WorkloadOptions) -> None:
         self._leeway = options.leeway
         self._ids = {workload.id for workload in options.identities}
-        self._sources = {workload.key_source for workload in options.identities}
-        self._key_sets: dict[KeySource, KeySet] = {}
+        self._sources = {workload.key_source: workload for workload in options.identities}
+        self._key_sets: dict[Hashable, KeySet] = {}
         self._by_issuer: dict[str, list[Workload]] = defaultdict(list)
         for workload in options.identities:
             for issuer in workload.issuers:
                 self._by_issuer[issuer].append(workload)
-        for source in self._sources:
-            source.check_file()
+        for workload in self._sources.values():
+            workload.check_files()
 
     async def start(self, context: Context) -> None:
-        self._key_sets = {source: KeySet(source, context) for source in self._sources}
+        self._key_sets = {source: KeySet(workload, context) for source, workload in self._sources.items()}
 
     async def close(self) -> None:
         for keys in self._key_sets.values():

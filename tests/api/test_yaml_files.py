@@ -61,6 +61,7 @@ def test_quantities_have_units_and_anchors_merge(tmp_path):
         ("```yaml\nwait: 1s\n```", "Markdown fence"),
         ("roles: [!admin a]", "tag !admin"),
         ("roles: &a [*a]", "alias refers to itself"),
+        ("a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40)), "repeats too much"),
         ("wait: 5", "'5' is not a duration"),
         ("version: 2", "version: must be 1"),
         ("roles:\n- ${NO_SUCH_VARIABLE}", "NO_SUCH_VARIABLE is not set"),

@@ -4,6 +4,7 @@ Every scalar stays text until a model types it, so `no`, `123` and `010` are goo
 """
 
 import codecs
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -166,15 +167,28 @@ def _read(text: str, path: Path, check: ScalarCheck | None, *, fills_in: bool) -
             [Problem(str(path), "", "the file is empty", "even a file with no entries needs `version: 1`", 1)]
         )
     reader = _Reader(path, [*text.splitlines(keepends=True), ""], check, fills_in)
+    sizes: dict[yaml.Node, float] = {}
     try:
+        _expanded_size(root, sizes)
         data = reader.read(root, "")
     except RecursionError:
-        message = "an alias refers to itself, or repeats too much"
-        raise ConfigError([Problem(str(path), "", message, line=max(reader.key_lines.values()))]) from None
+        message, line = "an alias refers to itself, or repeats too much", max(node.start_mark.line for node in sizes)
+        raise ConfigError([Problem(str(path), "", message, line=line + 1)]) from None
     if isinstance(data, dict):
         data = LinedMapping(data)
         data.lines = reader.key_lines
     return data, reader.problems
+
+
+def _expanded_size(node: yaml.Node, sizes: dict[yaml.Node, float]) -> float:
+    """Count the values as if each alias were written out, without doing so. Raises RecursionError past the limit."""
+    if node not in sizes:
+        sizes[node] = math.inf  # Met again before it is counted, it holds itself.
+        inside = [value for _, value in node.value] if isinstance(node, yaml.MappingNode) else node.value
+        sizes[node] = 1 if isinstance(inside, str) else 1 + sum(_expanded_size(each, sizes) for each in inside)
+    if sizes[node] > _MAX_NODES:
+        raise RecursionError
+    return sizes[node]
 
 
 def _decode(path: Path) -> str:
@@ -245,13 +259,9 @@ class _Reader:
     fills_in: bool
     problems: list[Problem] = field(default_factory=list)
     key_lines: dict[str, int] = field(default_factory=dict)
-    nodes_read: int = 0
 
     def read(self, node: yaml.Node, key: str) -> Any:
         self.key_lines.setdefault(key, node.start_mark.line + 1)
-        self.nodes_read += 1
-        if self.nodes_read > _MAX_NODES:
-            raise RecursionError
         if not node.tag.startswith("tag:yaml.org,2002:"):
             self.report(node, key, f"the YAML tag {node.tag} is not supported", "quote a value that starts with !")
         if isinstance(node, yaml.MappingNode):

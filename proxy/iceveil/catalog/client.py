@@ -33,8 +33,9 @@ _NEVER_SENT = (aiohttp.ClientConnectorError, aiohttp.ClientHttpProxyError, aioht
 
 def open_session(upstream: Upstream) -> aiohttp.ClientSession:
     """Open the connection pool, with the catalog's timeouts and certificate authorities."""
-    trusted = ssl.create_default_context()
+    trusted: ssl.SSLContext | bool = True  # aiohttp has read the system's authorities already.
     if upstream.ca_file:
+        trusted = ssl.create_default_context()
         trusted.load_verify_locations(upstream.ca_file)
     return aiohttp.ClientSession(
         # Idle connections go before a server would close them: a commit sent on a dead one has an unknown outcome.
