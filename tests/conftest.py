@@ -1,6 +1,7 @@
 import gc
 import os
 import sqlite3
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -32,7 +33,8 @@ def _skip_syncing(connection, _):
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item):
     """Fork proxies, unless the test is about their processes or coverage must see each one start."""
-    Deployment.may_fork = not (item.nodeid.startswith(_STARTED_ANEW) or "COVERAGE_PROCESS_CONFIG" in os.environ)
+    starts_anew = item.nodeid.startswith(_STARTED_ANEW) or "COVERAGE_PROCESS_CONFIG" in os.environ
+    Deployment.may_fork = sys.platform == "linux" and not starts_anew
 
 
 def pytest_collection_modifyitems(items):

@@ -17,8 +17,9 @@ def filled_catalog(tmp_path_factory):
 
 @pytest.fixture(scope="package")
 def proxy(filled_catalog, tmp_path_factory):
-    directory, env = tmp_path_factory.mktemp("proxy"), {"PLANTED": "planted-secret"}
-    with Deployment(directory, filled_catalog.uri, POLICIES, SETTINGS, env=env) as running:
+    running = Deployment(tmp_path_factory.mktemp("proxy"), filled_catalog.uri, POLICIES, SETTINGS)
+    running.env["PLANTED"] = "planted-secret"
+    with running:
         for user, role in (("ana", "ANALYST"), ("ana", "ANALYST"), ("olga", "OWNER"), ("nobody", "NONE")):
             running.http(user, role).get("namespaces/crm/tables/people")
         yield running

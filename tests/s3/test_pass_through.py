@@ -293,4 +293,4 @@ def test_commands_say_that_the_table_itself_is_read(lake, table):
     question = ".".join(table.name()), "--user", "ray", "--role", "READER"
     preview = lake.run("preview", *question).stdout
     assert "the table's own files through iceveil" in preview and "a@example.com" in preview
-    assert "Nothing to build" in lake.run("warm", *question).stdout
+    assert "Nothing to prepare" in lake.run("warm", *question).stdout

@@ -21,7 +21,7 @@ from pyiceberg.catalog.rest import RestCatalog
 
 from iceveil.cli.demo.servers import free_ports, start_proxy
 from tests.support.aws import OFFLINE_AWS
-from tests.support.forked import Forked, run_forked
+from tests.support.forked import run_iceveil, start_iceveil
 from tests.support.issuer import SigningKey
 
 ISSUER = "https://issuer.example.com"
@@ -110,7 +110,8 @@ class Deployment:
         if self._forks:
             # A proxy doubts a file written in the 0.1 s before it starts: it reloads it, and holds a looser edit.
             time.sleep(0.11)
-            self.process = Forked(["serve", "--config", self.config_path], self.env, self.log_path, self.log_path)
+            with self.log_path.open("ab") as log:
+                self.process = start_iceveil(["serve", "--config", self.config_path], self.env, log, log)
             eventually(self._is_ready, 90)
         else:
             self.process = start_proxy(self.config_path, self.admin_port, self.log_path, self.env)
@@ -149,7 +150,7 @@ class Deployment:
     def run(self, *arguments, **env):
         """Run an `iceveil` command on this configuration."""
         if self._forks:
-            return run_forked(arguments, self.env | env, timeout=100)
+            return run_iceveil(arguments, self.env | env, timeout=100)
         command = [sys.executable, "-m", "iceveil", *arguments]
         return subprocess.run(command, env=self.env | env, capture_output=True, text=True, timeout=100, check=False)
 
