@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +17,7 @@ IDS = {"id": 1, "email": 2, "mail": 2, "address": 3, "address.zip": 4, "address.
 ALL = ["id", "email", "address"]
 
 
-def request(event, columns=(), *, masks=(), hides=(), table="demo.users", **fields):
+def request(event, columns=(), *, masks=(), hides=(), table="demo.users", uuid=None, **fields):
     """`columns` are names, or for chunks that were sent, whether each was masked."""
     listed = [{"columnId": IDS[name], "columnName": name} for name in columns]
     if isinstance(columns, dict):
@@ -28,12 +28,12 @@ def request(event, columns=(), *, masks=(), hides=(), table="demo.users", **fiel
         for kind, names in (("MASKING_POLICY", masks), ("HIDDEN_COLUMN", hides))
         for name in names
     ]
-    objects = [{"objectDomain": "TABLE", "objectName": table, "objectId": table, "columns": listed}]
+    objects = [{"objectDomain": "TABLE", "objectName": table, "objectId": uuid or table, "columns": listed}]
     usual = {
         "user_name": "ana",
         "identity_source": "jwt",
         "outcome": "restricted" if policies else "allowed",
-        "objects_modified" if event == "CreateTable" else "direct_objects_accessed": objects,
+        "objects_modified" if event in ("CreateTable", "RenameTable") else "direct_objects_accessed": objects,
         "policies_referenced": policies,
         "additional_properties": {"irc_event_type": event},
     }
@@ -132,6 +132,30 @@ def test_only_the_tables_asked_about_count():
         "masked",
         "clear",
     ]
+
+
+@pytest.mark.parametrize(
+    "condition", [{}, {"policy": "p"}, {"user": "ana"}, {"until": datetime(2026, 2, 1, tzinfo=UTC)}]
+)
+def test_a_table_is_followed_through_a_rename(condition):
+    january = {"query_start_time": "2026-01-05T10:00:00.000Z"}
+    records = [
+        request("LoadTable", ALL, masks=["id"], **january),
+        served({"email": False}, **january),
+        served({"email": False}, table="demo.other", user_name="bob", **january),
+        served({"email": False}, user_name="cat", warehouse="elsewhere", **january),
+        request("RenameTable", table="crm.people", uuid="demo.users", user_name="admin"),
+    ]
+    found = readers(records, "email", table="crm.people", **condition)
+    assert [(row["user"], row["saw"]) for row in found.rows] == [("ana", "clear")]
+    assert found.notes == ["A renamed table's reads count under its other names too: demo.users."]
+
+
+def test_a_user_is_also_the_service_that_acted_for_others():
+    records = [
+        served({"email": False}, user_name=user, actor=actor) for user, actor in (("ana", "trino"), ("bob", None))
+    ]
+    assert [row["user"] for row in readers(records, "email", user="trino").rows] == ["ana"]
 
 
 def test_a_trail_of_5107bea(tmp_path):

@@ -157,7 +157,9 @@ def _write_trail(directory: Path, tables: list[str], records: int) -> list[Segme
     habits = [chance.sample(tables, _TABLES_EACH) for _ in range(_CALLERS)]
     directory.mkdir()
     for first in range(0, records, per_file):
-        names = [segment_name(datetime.now(UTC).date(), 1 + first * _COPIES + copy) for copy in range(_COPIES)]
+        names = [
+            segment_name(datetime.now(UTC).date(), 1 + first * _COPIES + copy * per_file) for copy in range(_COPIES)
+        ]
         with (directory / names[0]).open("wb") as file:
             for number in range(first, first + per_file):
                 user, at = chance.randrange(_CALLERS), start + timedelta(days=30 * number / records)

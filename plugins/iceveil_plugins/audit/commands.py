@@ -137,9 +137,8 @@ def query(
             is_found = _print_records(search, wanted, form, limit or (_TABLE_ROWS if form == "table" else None))
         for note in chain(notes, () if is_found else _hints(search, wanted)):
             click.echo(printable(note), err=True)
-    for path, line in islice(search.damage, 1):
-        where = f"{path}:{line}" if line else f"A line of {path}"
-        click.echo(f"{where} is not an audit record; run `iceveil audit verify`.", err=True)
+    for problem in search.damage:
+        click.echo(f"{problem}; run `iceveil audit verify`.", err=True)
         raise SystemExit(1)
 
 
@@ -195,7 +194,7 @@ def _totals(search: "Search", wanted: AuditQuery, by: str) -> list[Json]:
     def labels(record: Json) -> list[tuple[str | None, str | None]]:
         return [(group, counted_as(record)) for group in _GROUPS[by](record) if record["phase"] == "result"]
 
-    [found], _ = search.totals(wanted, [Grouping(labels, ("user",) if by == "user" else ())])
+    [found] = search.totals(wanted, [Grouping(labels, ("user",) if by == "user" else ())]).groups
     groups = defaultdict(list)
     for ((group, outcome), *user), total in found.items():
         groups[user[0] if user else group].append((outcome, total))
@@ -210,7 +209,7 @@ def _hints(search: "Search", wanted: AuditQuery) -> Iterator[str]:
     if wanted.event is not None:
         # The trail is the list of events: the contract has none, and an older version may have written others.
         period = AuditQuery(since=wanted.since, until=wanted.until)
-        [found], _ = search.totals(period, [Grouping(lambda record: [event_of(record)])])
+        [found] = search.totals(period, [Grouping(lambda record: [event_of(record)])]).groups
         events = sorted(event for (event,) in found if event)
         if wanted.event.lower() not in map(str.lower, events):
             hint = did_you_mean(wanted.event, events) or f"the trail has: {', '.join(events) or 'none'}"

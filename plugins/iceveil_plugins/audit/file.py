@@ -94,8 +94,8 @@ class FileSink:
     def read_records(options: FileOptions, since: datetime) -> Iterator[Json]:
         search = open_search(options)
         yield from search.records(AuditQuery(since=since))
-        if search.damage:
-            raise Refusal("The audit trail holds a damaged record; run `iceveil audit verify`")
+        for problem in search.damage:
+            raise Refusal(f"{problem}; run `iceveil audit verify`")
 
     @staticmethod
     def search_records(options: FileOptions, query: AuditQuery, cursor: str | None, limit: int) -> AuditPage:

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from datetime import timedelta
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -12,11 +14,13 @@ import orjson
 import polars as pl
 
 from iceveil.api import AuditPage, AuditQuery, AuditTotals, BadRequest, Grouping, Json, Total
-from iceveil_plugins.audit.chain import Segment, Signer, list_segments
+from iceveil_plugins.audit.chain import Segment, Signer, list_segments, parse_segment
 from iceveil_plugins.audit.index import NOT_A_RECORD, Coverage, current_coverage, current_index, milliseconds
+from iceveil_plugins.audit.trail import read_head
 
 _Functions = Mapping[str, Callable[[Json], int]]
 
+_ALL = AuditQuery()
 _END = 1 << 62
 _HOUR = 3_600_000
 _MERGE_ROWS = 1_000_000
@@ -27,13 +31,16 @@ _SUMS = (pl.sum("records"), pl.sum("bytes_served"), pl.max("time"))
 
 
 class Search:
-    """Answers queries of one trail. As it goes, it notes the lines that are not records."""
+    """Answers queries of one trail. As it goes, it notes the records that are damaged or missing."""
 
     def __init__(self, directory: Path, signer: Signer) -> None:
         self._signer = signer
+        # In this order, neither a new record nor retention can look like a gap.
+        self._head = read_head(directory, signer)
         self._segments = list_segments(directory) if directory.exists() else []
-        self.damage: dict[tuple[Path, int], int] = {}
-        """How many lines are damaged, by file and by the number of the first such line, or 0 if that is unknown."""
+        self._first_seq = later.first_seq if (later := read_head(directory, signer)) else None
+        self.damage: dict[str, int] = {}
+        """What is wrong, and with how many records."""
 
     def count(self, query: AuditQuery) -> int:
         """Count the matching records."""
@@ -46,30 +53,42 @@ class Search:
 
     def page(self, query: AuditQuery, cursor: str | None, limit: int) -> AuditPage:
         """Find the newest matches. A cursor is a file's first record and an offset, so new records shift no page."""
-        place = re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", cursor or "")
-        if cursor and not place:
-            raise BadRequest("This link's place in the audit trail is not valid; search again")
-        first_seq, end = map(int, place.groups()) if place else (_END, _END)
+        first_seq, end = _place(cursor) if cursor else (_END, _END)
         records: list[Json] = []
         segments = [each for each in reversed(self._segments) if each.first_seq <= first_seq]
         for segment, file, rows in self._matches(query, segments):
             offsets = rows["offset"].reverse()
             for offset in offsets.filter(offsets < end) if segment.first_seq == first_seq else offsets:
                 if len(records) == limit:
-                    return AuditPage(records, f"{segment.first_seq}-{offset + 1}", sum(self.damage.values()))
+                    return self._page(records, f"{segment.first_seq}-{offset + 1}")
                 if record := self._read(segment, file, offset, query):
                     records.append(record)
-        return AuditPage(records, None, sum(self.damage.values()))
+        return self._page(records, None)
+
+    def _page(self, records: Sequence[Json], cursor: str | None) -> AuditPage:
+        head, end = self._head, None
+        if head:
+            last = parse_segment(Path(head.file))
+            end = f"{head.trail}-{last.first_seq}-{head.size}" if last else f"{head.trail}-{head.last_seq + 1}-0"
+        return AuditPage(records, cursor, sum(self.damage.values()), end)
 
     def totals(self, query: AuditQuery, groupings: Sequence[Grouping]) -> AuditTotals:
         """Total the matching records."""
-        tallies = [_Tally(grouping) for grouping in groupings]
-        keys = {key for each in groupings for key in each.by} - {"hour"}
-        labellers = {f"labels{number}": tally.number_labels for number, tally in enumerate(tallies)}
-        for _, _, rows in self._matches(query, self._segments, [*keys, "time", "bytes_served"], labellers):
-            for name, tally in zip(labellers, tallies, strict=True):
-                tally.add(rows.rename({name: "labels"}))
-        return AuditTotals([tally.totals() for tally in tallies], sum(self.damage.values()))
+        labellers = {each.labels: _Labeller(each.labels, f"labels{number}") for number, each in enumerate(groupings)}
+        tallies = [_Tally(each, labellers[each.labels]) for each in groupings]
+        columns = {"time", "bytes_served", *(key for each in groupings for key in each.by)} - {"hour"}
+        numberers = {each.column: each.number for each in labellers.values()}
+        for _, _, rows in self._matches(query, self._segments, list(columns), numberers):
+            for tally in tallies:
+                tally.add(rows)
+        return AuditTotals([tally.totals() for tally in tallies], sum(self.damage.values()), self._begins())
+
+    def _begins(self) -> datetime | None:
+        for segment, file in _opened(self._segments):
+            known = current_coverage(segment, file, self._signer) or current_index(segment, file, self._signer).coverage
+            if known.lines > known.damaged:
+                return datetime.fromtimestamp(known.earliest / 1000, UTC)
+        return None
 
     def _matches(
         self,
@@ -84,29 +103,42 @@ class Search:
             functions["is_named"], columns = query.error_names, [*columns, "query_id"]
             is_match &= (pl.col("is_named") == 1) | pl.col("query_id").is_in(query.error_ids)
         operations = _Operations(query.matches_operation, functions)
-        for segment in segments:
-            if query.since and query.since.date() - segment.day > _SLACK:
+        needs_records = functions or replace(query, user=None, query_id=None, since=None, until=None, end=None) != _ALL
+        trail, _, place = (query.end or "").partition("-")
+        # The end of another trail, such as another replica's, says nothing of this one.
+        last_file, end = _place(place) if self._head and trail == self._head.trail else (_END, _END)
+        following = dict(pairwise([None, *self._segments, None]))
+        if self._first_seq and not _is_past(following[None], query):
+            self._note_gap(self._first_seq, following[None])
+        # A file is of no interest only once the next is too, since those between them may have been removed.
+        recent = (each for each in segments if each.first_seq <= last_file and not _is_past(following[each], query))
+        for segment, file in _opened(recent):
+            known = current_coverage(segment, file, self._signer)
+            index = None if known and _is_outside(known, query) else current_index(segment, file, self._signer)
+            self._note_damage(segment, index.coverage if index else cast(Coverage, known), following[segment])
+            if index is None:
                 continue
-            try:
-                file = segment.path.open("rb")
-            except FileNotFoundError:  # It has just expired.
-                continue
-            with file:
-                known = current_coverage(segment, file, self._signer)
-                if known and _is_outside(known, query):
-                    self._note_damage(segment, known)
-                    continue
-                index = current_index(segment, file, self._signer)
-                self._note_damage(segment, index.coverage)
-                wanted = index.rows().filter(*_conditions(query)).select("offset", "operation", *columns)
-                rows = wanted.collect(engine="in-memory")  # It decodes categories in half the time.
-                yield segment, file, operations.add_to(rows, partial(self._read, segment, file)).filter(is_match)
+            is_in_time = pl.col("offset") < (end if segment.first_seq == last_file else _END)
+            wanted = index.rows().filter(is_in_time, *_conditions(query)).select("offset", "operation", *columns)
+            rows = wanted.collect(engine="in-memory")  # It decodes categories in half the time.
+            if needs_records:
+                rows = operations.add_to(rows, partial(self._read, segment, file)).filter(is_match)
+            yield segment, file, rows
 
-    def _note_damage(self, segment: Segment, coverage: Coverage) -> None:
+    def _note_damage(self, segment: Segment, coverage: Coverage, following: Segment | None) -> None:
         # The trail's very last line may be in the middle of its write. Any other that has no end was cut.
-        is_cut = segment != self._segments[-1] and coverage.size < coverage.file_size
+        is_cut = following is not None and coverage.size < coverage.file_size
         if coverage.damaged or is_cut:
-            self.damage[segment.path, coverage.first_damaged or coverage.lines + 1] = coverage.damaged + is_cut
+            line = coverage.first_damaged or coverage.lines + 1
+            self.damage[f"{segment.path}:{line} is not an audit record"] = coverage.damaged + is_cut
+        self._note_gap(segment.first_seq + coverage.lines + is_cut, following)
+
+    def _note_gap(self, next_seq: int, following: Segment | None) -> None:
+        """Note the records that should lie between this number and the following file, or the trail's end."""
+        missing = (following.first_seq if following else self._head.last_seq + 1 if self._head else 0) - next_seq
+        if missing > 0:
+            place = f"before {following.path}" if following else "at its end"
+            self.damage[f"The trail has a gap {place} (records missing: {missing})"] = missing
 
     def _read(self, segment: Segment, file: BinaryIO, offset: int, query: AuditQuery | None = None) -> Json | None:
         """Read a record from the chained file. One that is not what the index said has been damaged since."""
@@ -115,8 +147,26 @@ class Search:
             record: Json = orjson.loads(file.readline())
             if query is None or query.matches(record):
                 return record
-        self.damage[segment.path, 0] = self.damage.get((segment.path, 0), 0) + 1
+        problem = f"A line of {segment.path} is not an audit record"
+        self.damage[problem] = self.damage.get(problem, 0) + 1
         return None
+
+
+def _opened(segments: Iterable[Segment]) -> Iterator[tuple[Segment, BinaryIO]]:
+    for segment in segments:
+        with suppress(FileNotFoundError), segment.path.open("rb") as file:  # It may have just expired.
+            yield segment, file
+
+
+def _place(text: str) -> tuple[int, int]:
+    if not (place := re.fullmatch(r"([0-9]{1,18})-([0-9]{1,18})", text)):
+        raise BadRequest("This link's place in the audit trail is not valid; search again")
+    return int(place[1]), int(place[2])
+
+
+def _is_past(segment: Segment | None, query: AuditQuery) -> bool:
+    """Whether a file's name shows that it was written before the query's period."""
+    return bool(segment and query.since and query.since.date() - segment.day > _SLACK)
 
 
 def _is_outside(coverage: Coverage, query: AuditQuery) -> bool:
@@ -125,7 +175,6 @@ def _is_outside(coverage: Coverage, query: AuditQuery) -> bool:
 
 
 def _conditions(query: AuditQuery) -> Iterator[pl.Expr]:
-    yield pl.lit(value=True)
     if query.user is not None:
         yield (pl.col("user") == query.user) | (pl.col("actor") == query.user)
     if query.query_id is not None:
@@ -165,24 +214,28 @@ class _Operations:
         return [1, *[int(function(record)) for function in self._functions.values()]]
 
 
-class _Tally:
-    """Adds up the rows of one grouping. Each distinct label, and each distinct set of them, goes by a number."""
+class _Labeller:
+    """Numbers each distinct tuple of labels that a function gives, for a column of the rows. No label is 0."""
 
-    def __init__(self, grouping: Grouping) -> None:
-        self._grouping = grouping
-        self._labels: dict[Hashable, int] = {}
-        self._sets: dict[frozenset[int], int] = {frozenset(): 0}
+    def __init__(self, labels: Callable[[Json], Iterable[Hashable]], column: str) -> None:
+        self._labels, self.column = labels, column
+        self.numbers: dict[tuple[Hashable, ...], int] = {(): 0}
+
+    def number(self, operation: Json) -> int:
+        return self.numbers.setdefault(tuple(self._labels(operation)), len(self.numbers))
+
+
+class _Tally:
+    """Adds up the rows of one grouping."""
+
+    def __init__(self, grouping: Grouping, labeller: _Labeller) -> None:
+        self._grouping, self._labeller = grouping, labeller
         self._parts: list[pl.DataFrame] = []
 
-    def number_labels(self, operation: Json) -> int:
-        labels = frozenset(
-            self._labels.setdefault(each, len(self._labels)) for each in self._grouping.labels(operation)
-        )
-        return self._sets.setdefault(labels, len(self._sets))
-
     def add(self, rows: pl.DataFrame) -> None:
-        part = rows.lazy().with_columns(hour=pl.col("time") // _HOUR * _HOUR, records=pl.lit(1, pl.Int64))
-        part = part.filter(pl.col("labels") > 0).select("labels", *self._grouping.by, *_NUMBERS)
+        hour, labels = pl.col("time") // _HOUR * _HOUR, pl.col(self._labeller.column)
+        part = rows.lazy().with_columns(hour=hour, labels=labels, records=pl.lit(1, pl.Int64))
+        part = part.filter(labels > 0).select("labels", *self._grouping.by, *_NUMBERS)
         self._parts.append(part.collect(engine="in-memory"))
         if sum(each.height for each in self._parts[1:]) > max(_MERGE_ROWS, self._parts[0].height):
             self._parts = [self._merged()]
@@ -190,17 +243,18 @@ class _Tally:
     def totals(self) -> dict[tuple[Any, ...], Total]:
         if not self._parts:
             return {}
-        by, labels = self._grouping.by, list(self._labels)
-        sets = pl.Series("labels", [list(each) for each in self._sets], pl.List(pl.Int32))
-        merged = self._merged()
-        found = merged.with_columns(sets.gather(merged["labels"])).explode("labels").group_by("labels", *by).agg(*_SUMS)
+        by, numbers = self._grouping.by, dict[Hashable, int]()
+        final = enumerate(self._grouping.relabel(list(self._labeller.numbers)[1:]), start=1)
+        pairs = [(given, numbers.setdefault(label, len(numbers))) for given, labels in final for label in labels]
+        meanings = pl.DataFrame(pairs, {"labels": pl.Int32, "label": pl.Int32}, orient="row").unique()
+        found, labels = self._merged().join(meanings, "labels").group_by("label", *by).agg(*_SUMS), list(numbers)
         roles = {text: tuple(orjson.loads(text)) for text in found["roles"].unique()} if "roles" in by else {}
         keys: dict[str, Callable[[], Iterable[object]]] = {
             "user": lambda: found["user"].to_list(),
             "roles": lambda: map(roles.get, found["roles"].to_list()),
             "hour": lambda: _written(found["hour"], "%Y-%m-%dT%H"),
         }
-        groups = zip(map(labels.__getitem__, found["labels"].to_list()), *(keys[key]() for key in by), strict=True)
+        groups = zip(map(labels.__getitem__, found["label"].to_list()), *(keys[key]() for key in by), strict=True)
         times = _written(found["time"], "%Y-%m-%dT%H:%M:%S%.3fZ")
         return dict(
             zip(groups, map(Total, found["records"].to_list(), found["bytes_served"].to_list(), times), strict=True)

@@ -1,6 +1,7 @@
 """The contract of audit plugins whose records can be searched, totalled and verified."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -66,6 +67,8 @@ class AuditQuery:
     """The record's user, or its actor."""
     table: str | None = None
     """A table pattern, matched in any letter case."""
+    aliases: frozenset[str] = frozenset()
+    """Other names that those tables have had, which meet the condition too."""
     column: str | None = None
     policy: str | None = None
     outcome: str | None = None
@@ -79,6 +82,8 @@ class AuditQuery:
     """An `identity_source` whose records are left out."""
     since: datetime | None = None
     until: datetime | None = None
+    end: str | None = None
+    """An earlier page's `end`. The sink leaves out what was written after it, whenever those requests began."""
 
     def matches(self, record: Json) -> bool:
         """Whether a record meets every condition."""
@@ -105,7 +110,7 @@ class AuditQuery:
 
     def covers(self, table: str) -> bool:
         """Whether an object's name, as records spell it, meets the condition on tables."""
-        return self.table is None or _is_table(self.table, table)
+        return self.table is None or table in self.aliases or _is_table(self.table, table)
 
     @cached_property
     def error_ids(self) -> frozenset[str]:
@@ -166,7 +171,9 @@ class AuditPage:
     cursor: str | None
     """Where the search goes on. None if no older record matches."""
     damaged: int = 0
-    """How many entries were passed over because they are not records."""
+    """How many records that might have matched are damaged or missing."""
+    end: str | None = None
+    """Where the trail ended, if the sink can say."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -196,6 +203,11 @@ class Grouping(NamedTuple):
     labels: Callable[[Json], Iterable[Hashable]]
     """It reads only what `operation_of` keeps, so a sink may call it once for all records that share that."""
     by: tuple[Literal["user", "roles", "hour"], ...] = ()
+    relabel: Callable[[Sequence[tuple[Any, ...]]], Iterable[Iterable[Hashable]]] = iter
+    """Takes every distinct tuple of labels that a record got, and gives each the labels to total it under instead.
+
+    So a record's labels can depend on other records, with no second reading.
+    """
 
 
 class Total(NamedTuple):
@@ -215,10 +227,13 @@ Totals = Mapping[tuple[Any, ...], Total]
 
 
 class AuditTotals(NamedTuple):
-    """The totals of each grouping, and how many entries were passed over because they are not records."""
+    """The totals of each grouping."""
 
     groups: Sequence[Totals]
     damaged: int = 0
+    """As in `AuditPage`."""
+    begins: datetime | None = None
+    """The time of the trail's first record, whether or not it matches."""
 
 
 @runtime_checkable
@@ -232,12 +247,25 @@ class IndexedSink(Protocol):
 
 def total_records(records: Iterable[Json], query: AuditQuery, groupings: Sequence[Grouping]) -> AuditTotals:
     """Total the records that match, one by one."""
-    groups: list[dict[tuple[Any, ...], Total]] = [{} for _ in groupings]
-    for record in filter(query.matches, records):
+    tallies: list[dict[tuple[Any, ...], Total]] = [defaultdict(Total) for _ in groupings]
+    begins = None
+    for record in records:
         at = record["query_start_time"]
-        keys = {"user": record["user_name"], "roles": tuple(record["roles"]), "hour": at[:13]}
-        one = Total(1, record["additional_properties"].get("bytes_served", 0), at)
-        for (labels, by), totals in zip(groupings, groups, strict=True):
-            for group in {(label, *map(keys.get, by)) for label in labels(record)}:
-                totals[group] = totals.get(group, Total()).plus(one)
-    return AuditTotals(groups)
+        begins = begins or datetime.fromisoformat(at)
+        if query.matches(record):
+            keys = {"user": record["user_name"], "roles": tuple(record["roles"]), "hour": at[:13]}
+            one = Total(1, record["additional_properties"].get("bytes_served", 0), at)
+            for grouping, tally in zip(groupings, tallies, strict=True):
+                group = tuple(grouping.labels(record)), *map(keys.get, grouping.by)
+                tally[group] = tally[group].plus(one)
+    return AuditTotals(list(map(_relabelled, groupings, tallies)), 0, begins)
+
+
+def _relabelled(grouping: Grouping, tally: Totals) -> Totals:
+    given = list({labels for labels, *_ in tally})
+    final = dict(zip(given, map(set, grouping.relabel(given)), strict=True))
+    totals: dict[tuple[Any, ...], Total] = defaultdict(Total)
+    for (labels, *keys), total in tally.items():
+        for label in final[labels]:
+            totals[label, *keys] = totals[label, *keys].plus(total)
+    return dict(totals)

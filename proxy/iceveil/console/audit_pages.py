@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
+from typing import Any
 
 from aiohttp import web
 
@@ -21,10 +22,12 @@ async def search(visit: Visit) -> Page | web.Response:
     """Show the matching records and, for a column, who saw it."""
     query, config = _query(visit.query), visit.runtime.config
     if "at" not in visit.query:
-        # With its moment in the address, a search gives the same rows to whoever opens it later.
+        # With its moment and the trail's end in the address, a search gives the same rows to whoever opens it later.
+        # The moment alone would not do: a record is written after its request began, `ServeFiles` a minute after.
         visit.entry.is_recorded = False
+        end = (await visit.background.call(search_trail, config, AuditQuery(), None, 1)).end
         now = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
-        return redirect(visit.links.to("audit", **visit.query, at=now))
+        return redirect(visit.links.to("audit", **visit.query, at=f"{now}~{end}" if end else now))
     found, check = await asyncio.gather(
         visit.background.call(search_trail, config, query, visit.query.get("cursor"), PAGE_SIZE),
         visit.reports.trail_check(),
@@ -85,14 +88,15 @@ async def _search(visit: Visit, query: AuditQuery, if_none: str) -> AuditPage:
 def _query(given: Mapping[str, str]) -> AuditQuery:
     if given.get("outcome") not in (None, *OUTCOMES):
         raise BadRequest(f"The outcome must be one of {', '.join(OUTCOMES)}")
+    moment, _, end = given.get("at", "").partition("~")
     try:
-        at = parse_time(given["at"]) if "at" in given else None
+        at = parse_time(moment) if "at" in given else None
         since, until = parse_period(given.get("since"), given.get("until"), at)
         table = given.get("table")
         if table and Pattern(table) and "." not in table and "**" not in table:
             table = f"**.{table}"
     except ValueError as error:
         raise BadRequest(str(error)) from None
-    texts = {key: given.get(key) for key in ("user", "column", "policy", "outcome")}
+    texts: dict[str, Any] = {key: given.get(key) for key in ("user", "column", "policy", "outcome")}
     until, source = min(filter(None, (until, at)), default=None), CONSOLE_SOURCE if "hide_console" in given else None
-    return AuditQuery(table=table, since=since, until=until, except_source=source, **texts)
+    return AuditQuery(table=table, since=since, until=until, end=end or None, except_source=source, **texts)

@@ -1,12 +1,13 @@
 """Answers who did what: searches, totals, exports and verifies the audit trail."""
 
+import gc
 import io
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime, timedelta
-from functools import partial
+from functools import cached_property, partial
 from typing import Literal, NamedTuple, TypeVar, cast
 
 from iceveil import api
@@ -24,8 +25,10 @@ from iceveil.api import (
     Options,
     ReadableSink,
     Refusal,
+    Resource,
     SearchableSink,
     Sight,
+    Table,
     TrailCheck,
     counted_as,
     event_of,
@@ -39,13 +42,23 @@ from iceveil.config.load import Config
 S = TypeVar("S")
 
 MOST_EXPORTED = 50_000
-DAMAGED = "The audit trail holds a damaged record; run `iceveil audit verify`"
+DAMAGED = "The audit trail has a gap or a damaged record; run `iceveil audit verify`"
 _EXPORTED = (
     *("query_start_time", "query_id", "user_name", "actor", "phase", "outcome", "status", "reason", "warehouse"),
     *("event", "roles", "objects", "policies_applied", "columns", "masked_columns", "role_reasons"),
     "credential_comment",
 )
 _EVER = datetime.fromtimestamp(0, UTC)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Totals are many small objects in no cycle. Python would spend a quarter of the time looking for one."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def search_trail(config: Config, query: AuditQuery, cursor: str | None, limit: int) -> AuditPage:
@@ -74,6 +87,7 @@ def export_trail(config: Config, query: AuditQuery) -> bytes:
     return text.getvalue().encode("utf-8-sig")
 
 
+@_collector_paused()
 def column_readers(config: Config, query: AuditQuery) -> ColumnReaders:
     """Find who saw `query.column`, as `iceveil audit query --by user` does."""
     found = api.column_readers(partial(total_trail, config), query)
@@ -85,18 +99,9 @@ def total_trail(config: Config, query: AuditQuery, groupings: Sequence[Grouping]
     with _reading(config, ReadableSink, "read back") as (sink, options):
         if isinstance(sink, IndexedSink):
             return sink.total_records(options, query, groupings)
-        return api.total_records(sink.read_records(options, query.since or _EVER), query, groupings)
-
-
-def first_record(config: Config) -> Json | None:
-    """Return the record with which the trail begins."""
-    with _reading(config, ReadableSink, "read back") as (sink, options):
-        return next(iter(sink.read_records(options, _EVER)), None)
-
-
-def can_read_back(config: Config) -> bool:
-    """Whether any sink's records can be read back."""
-    return any(isinstance(spec.factory, ReadableSink) for spec in config.specs("audit"))
+        first = next(iter(sink.read_records(options, _EVER)), None)
+        totals = api.total_records(sink.read_records(options, query.since or _EVER), query, groupings)
+        return totals._replace(begins=datetime.fromisoformat(first["query_start_time"]) if first else None)
 
 
 def object_names(record: Json) -> list[str]:
@@ -138,6 +143,8 @@ class Use(NamedTuple):
     """`read`, `write` or `manage`."""
     was_refused: bool
     kind: Literal["table", "view"] = "table"
+    table_id: str = ""
+    """The table's UUID, if the records have it."""
 
 
 @dataclass(slots=True)
@@ -164,17 +171,38 @@ class Usage:
     begins: datetime | None
     """The time of the trail's first record."""
 
+    def of(self, resource: Resource, table: Table | None) -> dict[Use, Tally]:
+        """Add up the uses of a name, and those of its table under any other name, all under today's name."""
+        name, keys = str(resource), [str(resource), *([table.uuid] if table else [])]
+        found: dict[Use, Tally] = defaultdict(Tally)
+        for use in dict.fromkeys(use for key in keys for use in self._by_table.get((resource.warehouse, key), ())):
+            if use.kind == resource.kind:
+                tally, more = found[use._replace(table=name, table_id="")], self.uses[use]
+                tally.requests, tally.last_at = tally.requests + more.requests, max(tally.last_at, more.last_at)
+                tally.exposures += more.exposures
+        return dict(found)
+
+    @cached_property
+    def _by_table(self) -> dict[tuple[str | None, str], list[Use]]:
+        """By the warehouse and the name, and again by the warehouse and the UUID."""
+        by_table = defaultdict(list)
+        for use in self.uses:
+            for key in filter(None, (use.table, use.table_id)):
+                by_table[use.warehouse, key].append(use)
+        return by_table
+
     @property
     def is_whole(self) -> bool:
         """Whether the trail reaches back over the whole period. If not, no use on record does not mean no use."""
         return self.begins is not None and self.begins <= self.since
 
 
+@_collector_paused()
 def recorded_usage(config: Config, since: datetime) -> Usage | None:
     """Sum up the trail from a time on, or return None if no sink can be read back. It blocks."""
-    if not can_read_back(config):
+    if not any(isinstance(spec.factory, ReadableSink) for spec in config.specs("audit")):
         return None
-    [found], damaged = total_trail(config, AuditQuery(since=since), [Grouping(_uses, ("user", "roles"))])
+    [found], damaged, begins = total_trail(config, AuditQuery(since=since), [Grouping(_uses, ("user", "roles"))])
     if damaged:
         raise Refusal(DAMAGED)
     uses: dict[tuple[object, ...], Tally] = defaultdict(Tally)
@@ -184,8 +212,6 @@ def recorded_usage(config: Config, since: datetime) -> Usage | None:
             tally.requests, tally.last_at = tally.requests + records * is_request, max(tally.last_at, at)
             if opened:
                 tally.exposures.append((opened, at))
-    first = first_record(config)
-    begins = datetime.fromisoformat(first["query_start_time"]) if first else None
     return Usage({Use._make(use): tally for use, tally in uses.items()}, since, begins)
 
 
@@ -197,7 +223,7 @@ def _uses(record: Json) -> Iterator[tuple[tuple[object, ...], bool, Exposure | N
         for each in objects:
             if kind := _KINDS.get(each["objectDomain"]):
                 opened = exposure(record, each) if privilege == "read" and not was_refused else None
-                what = record["warehouse"], each["objectName"], privilege, was_refused, kind
+                what = record["warehouse"], each["objectName"], privilege, was_refused, kind, each.get("objectId") or ""
                 yield what, counted_as(record) is not None, opened
 
 
@@ -232,20 +258,21 @@ class Activity:
     would_affect: dict[str, Callers] = field(default_factory=dict)
     """For each shadow policy."""
     damaged: int = 0
-    """How many entries of the period are not records. If any, each count may be too low."""
+    """How many records of the period are damaged or missing. If any, each count may be too low."""
 
 
+@_collector_paused()
 def recent_activity(config: Config, days: int) -> Activity:
     """Count the reads of tables in the last days, and every refusal of a known user. It blocks."""
     groupings = [
         Grouping(_outcome, ("hour",)),
         Grouping(_outcome, ("user",)),
         Grouping(_tables, ("user",)),
-        Grouping(lambda record: (name for name, _, _, is_shadow in _policies(record) if not is_shadow)),
+        Grouping(_policies, relabel=lambda given: ([p[0] for p in policies if not p[-1]] for policies in given)),
         Grouping(_policies, ("user",)),
     ]
     query = AuditQuery(since=datetime.now(UTC) - timedelta(days=days))
-    (hours, users, tables, applied, callers), damaged = total_trail(config, query, groupings)
+    (hours, users, tables, applied, callers), damaged, _ = total_trail(config, query, groupings)
     activity = Activity(
         by_hour=Counter({(hour, outcome): total.records for (outcome, hour), total in hours.items()}),
         users=len({user for _, user in users} - {None}),
@@ -256,8 +283,9 @@ def recent_activity(config: Config, days: int) -> Activity:
     for ((table, outcome, is_counted), user), (records, _, at) in tables.items():
         if is_counted:
             activity.tables[table] += records
-        if user not in last[table] or last[table][user][::2] < (at, outcome):
-            last[table][user] = Reader(at, user, outcome)
+        readers = last[table]
+        if user not in readers or readers[user] < (at, user, outcome):
+            readers[user] = Reader(at, user, outcome)
     activity.readers = {table: sorted(by_user.values(), reverse=True) for table, by_user in last.items()}
     for ((name, warehouse, table, is_shadow), user), total in callers.items():
         by_policy = activity.would_affect if is_shadow else activity.affected
@@ -265,23 +293,29 @@ def recent_activity(config: Config, days: int) -> Activity:
     return activity
 
 
-def _tables(record: Json) -> Iterator[tuple[TableKey, str, bool]]:
-    for each in objects_read(record):
-        if each["objectDomain"] == "TABLE":
-            is_counted = counted_as(record) not in (None, "denied")
-            yield (record["warehouse"], each["objectName"]), record["outcome"], is_counted
+def _tables(record: Json) -> list[tuple[TableKey, str, bool]]:
+    is_counted = counted_as(record) not in (None, "denied")
+    return [
+        ((record["warehouse"], each["objectName"]), record["outcome"], is_counted)
+        for each in objects_read(record)
+        if each["objectDomain"] == "TABLE"
+    ]
 
 
 def _outcome(record: Json) -> list[str]:
-    # A refused login has no identity source, and no user.
-    is_refusal = record["outcome"] == "denied" and is_real_request(record) and record["identity_source"]
-    return [record["outcome"]] if is_refusal or any(is_counted for _, _, is_counted in _tables(record)) else []
+    if (outcome := counted_as(record)) == "denied":
+        # A refused login has no identity source, and no user.
+        return [outcome] if is_real_request(record) and record["identity_source"] else []
+    return [outcome] if outcome and "TABLE" in [each["objectDomain"] for each in objects_read(record)] else []
 
 
-def _policies(record: Json) -> Iterator[tuple[str, str | None, str, bool]]:
-    """Yield the policies that applied, or would have, to a read, a write or a refusal."""
-    policies = [each for each in record["policies_referenced"] if each["applied"] or each.get("wouldApply")]
+def _policies(record: Json) -> list[tuple[str, str | None, str, bool]]:
+    """List the policies that applied, or would have, to a read, a write or a refusal."""
+    policies = [
+        (each["policyName"], record["warehouse"], each["objectName"], not each["applied"])
+        for each in record["policies_referenced"]
+        if each["applied"] or each.get("wouldApply")
+    ]
     is_counted = policies and is_real_request(record) and counted_as(record) and shown_outcome(record) != "failed"
-    if is_counted and (objects_read(record) or record["objects_modified"] or record["outcome"] == "denied"):
-        for each in policies:
-            yield each["policyName"], record["warehouse"], each["objectName"], not each["applied"]
+    is_use = is_counted and (record["objects_modified"] or record["outcome"] == "denied" or objects_read(record))
+    return policies if is_use else []

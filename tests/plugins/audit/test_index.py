@@ -29,6 +29,11 @@ GROUPINGS = [
     Grouping(lambda record: [record["outcome"]], ("hour",)),
     Grouping(lambda record: [event_of(record)]),
     Grouping(lambda _record: []),
+    Grouping(
+        lambda record: [record["outcome"], record["status"]],
+        ("user",),
+        lambda given: [[each[0], 0, 0] for each in given],
+    ),
 ]
 QUERIES = [
     AuditQuery(),
@@ -73,13 +78,13 @@ def indexes(directory):
     return sorted(directory.glob("*.index"))
 
 
-def check_answers(directory, queries=QUERIES[:2]):
+def check_answers(directory, queries=QUERIES[:2], missing=0):
     records = stored_records(directory)
     for query in queries:
         found, wanted = Search(directory, Signer()), list(filter(query.matches, records))
         assert (list(found.records(query)), found.count(query)) == (wanted, len(wanted))
-        assert found.totals(query, GROUPINGS) == total_records(records, query, GROUPINGS)
-        assert not found.damage
+        assert found.totals(query, GROUPINGS) == total_records(records, query, GROUPINGS)._replace(damaged=missing)
+        assert sum(found.damage.values()) == missing
 
 
 def verify(directory, **options):
@@ -123,12 +128,54 @@ def test_a_damaged_index_is_named_and_made_again(trail, harm):
 
 @pytest.mark.parametrize("which", [0, -1])
 @pytest.mark.parametrize(
-    "edit", [lambda data: data.replace(b'"ana"', b'"bob"'), lambda data: data.partition(b"\n")[2]], ids=["edit", "cut"]
+    ("edit", "missing"),
+    [(lambda data: data.replace(b'"ana"', b'"bob"'), 0), (lambda data: data.partition(b"\n")[2], 1)],
+    ids=["edit", "cut"],
 )
-def test_a_file_that_changed_is_indexed_again(trail, which, edit):
+def test_a_file_that_changed_is_indexed_again(trail, which, edit, missing):
     path = trail_files(trail)[which]
     path.write_bytes(edit(path.read_bytes()))
-    check_answers(trail)
+    check_answers(trail, missing=missing)
+
+
+@pytest.mark.parametrize("which", [slice(0, 1), slice(1, 3), slice(-1, None), slice(None)], ids=str)
+def test_files_that_were_removed_are_a_gap(trail, which):
+    for path in trail_files(trail)[which]:
+        path.unlink()
+    check_answers(trail, missing=(missing := 60 - len(stored_records(trail))))
+    for question in ([], ["--by", "user", "--column", "email"]):
+        result = run_command(audit, {"file": {"directory": trail}}, "query", "--user", "nobody", *question)
+        assert result.exit_code == 1
+        assert "The trail has a gap" in result.stderr and f"(records missing: {missing})" in result.stderr
+
+
+@pytest.mark.parametrize(("day", "is_in_period"), [(1, True), (15, True), (25, False)])
+def test_a_gap_counts_for_the_periods_that_it_may_lie_in(trail, day, is_in_period):
+    first, removed, third, *_ = trail_files(trail)
+    removed.unlink()
+    for path, written in ((first, "2026-01-05"), (third, "2026-01-20")):
+        path.rename(path.with_name(f"audit-{written}{path.name[16:]}"))
+    page = Search(trail, Signer()).page(AuditQuery(user="nobody", since=START.replace(day=day)), None, 1)
+    assert bool(page.damaged) == is_in_period
+
+
+async def test_what_retention_removed_is_no_gap(tmp_path):
+    await write_trail(tmp_path, varied(range(20)), max_file_size=4000)
+    (first := trail_files(tmp_path)[0]).rename(first.with_name(f"audit-2026-01-05{first.name[16:]}"))
+    expire(tmp_path, Signer(), START + timedelta(days=2))
+    assert 0 < len(stored_records(tmp_path)) < 20
+    check_answers(tmp_path)
+
+
+@pytest.mark.parametrize("size", [9000, 10**6], ids=["in new files", "in the same file"])
+async def test_an_end_leaves_out_later_records_of_earlier_requests(trail, tmp_path_factory, size):
+    before, query = stored_records(trail), AuditQuery(end=Search(trail, Signer()).page(AuditQuery(), None, 0).end)
+    await write_trail(trail, varied(range(30)), max_file_size=size)
+    found = Search(trail, Signer())
+    assert (list(found.records(query)), found.damage) == (before, {})
+    assert found.totals(query, GROUPINGS) == total_records(before, query, GROUPINGS)
+    await write_trail(other := tmp_path_factory.mktemp("replica"), varied(range(70)), max_file_size=9000)
+    assert Search(other, Signer()).count(query) == 70
 
 
 def test_a_folder_that_takes_no_index_is_still_searched(trail, monkeypatch):
@@ -160,7 +207,8 @@ def test_a_damaged_record_is_reported_by_a_search_that_finds_nothing(trail, dama
     for query in [AuditQuery(query_id=json.loads(last)["query_id"]), AuditQuery(until=START)] * 2:
         found = Search(trail, Signer())
         page = found.page(query, None, 10)
-        assert (page.records, page.damaged, list(found.damage)) == ([], 1, [(path, len(lines) + 1)])
+        assert (page.records, found.damage) == ([], {f"{path}:{len(lines) + 1} is not an audit record": 1})
+        assert page.damaged == 1
 
 
 @pytest.mark.parametrize("user", [None, "ana"])
