@@ -12,7 +12,7 @@ from iceveil.config.settings import Upstream
 async def test_expired_keys_are_renewed_by_the_request_that_brought_them():
     calls = []
 
-    async def send(signer, method, path, headers):
+    async def send(signer, method, path, headers, start):
         calls.append((signer, path, headers))
         keys = {"s3.access-key-id": f"k{len(calls)}", "s3.secret-access-key": "s", "s3.session-token-expires-at-ms": 1}
         metadata = {"table-uuid": "u", "location": "s3://lake/t", "schemas": [{}]}

@@ -151,8 +151,11 @@ class Rulebook:
 
     def enrich(self, principal: Principal) -> Principal:
         """Add the roles and tags that `users` gives the caller, and every role that those inherit."""
+        user = self.policies.users.get(principal.user)
+        if not (user or self.policies.primary_roles) and self.policies.roles.keys().isdisjoint(principal.roles):
+            return principal
         own, tags, terms = principal.roles - principal.inherited_roles, principal.tags, principal.role_terms
-        if user := self.policies.users.get(principal.user):
+        if user:
             if not principal.role_bound:
                 now, given = self._clock(), user.terms(principal.user)
                 terms += tuple(each for each in given if each.role not in own and now < _end(each.expires))

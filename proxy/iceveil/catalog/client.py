@@ -5,6 +5,7 @@ import re
 import ssl
 import time
 from collections.abc import Mapping
+from functools import partial
 from urllib.parse import quote, urlencode
 
 import aiohttp
@@ -16,6 +17,7 @@ from iceveil.catalog.auth import CallersToken, CatalogIdentity, make_identity
 from iceveil.catalog.errors import OutcomeUnknown
 from iceveil.catalog.reply import Reply
 from iceveil.config.settings import Upstream
+from iceveil.deadlines import Deadlines
 from iceveil.outbound import forward_proxy
 from iceveil.telemetry import metrics, traces
 
@@ -65,10 +67,12 @@ class Catalog:
 
     def __init__(self, upstream: Upstream, http: aiohttp.ClientSession) -> None:
         self.upstream = upstream
-        self._http = http
         self._logged: TTLCache[tuple[str, int, str], bool] = TTLCache(1024, 60)
         self._base = str(URL(upstream.uri)).rstrip("/")
-        self._proxy = _proxy_for(URL(upstream.uri))
+        self._deadlines = Deadlines(upstream.timeout)
+        # The session would find the proxy and start a timer for each call.
+        proxy, timeout = _proxy_for(URL(upstream.uri)), aiohttp.ClientTimeout(connect=http.timeout.connect)
+        self._request = partial(http.request, allow_redirects=False, proxy=proxy, timeout=timeout, middlewares=())
         self.own = make_identity(upstream.auth, upstream.uri, http, upstream.headers)
         self.reader = (
             make_identity(upstream.read_auth, upstream.uri, http, upstream.headers) if upstream.read_auth else None
@@ -84,8 +88,12 @@ class Catalog:
         headers: Mapping[str, str] | None = None,
         body: bytes | None = None,
         is_write: bool = False,
+        start: bytes = b"",
     ) -> Reply:
-        """Send a request to an encoded path. A write is sent once, whatever comes back."""
+        """Send a request to an encoded path. A write is sent once, whatever comes back.
+
+        If the answer begins with `start`, the reply shares those bytes and does not copy them.
+        """
         url = URL(f"{self._base}/{path}" + (f"?{urlencode(query, quote_via=quote)}" if query else ""), encoded=True)
         common = {**(headers or {}), **self.upstream.headers}
         if body is not None:
@@ -93,7 +101,8 @@ class Catalog:
         for may_repeat in (not is_write, False):
             credentials = await identity.headers(method, url, body)
             with traces.span("catalog", "CLIENT"):
-                reply = await self._exchange(method, url, common | traces.trace_headers() | credentials, body, is_write)
+                sent = common | traces.trace_headers() | credentials
+                reply = await self._exchange(method, url, sent, body, is_write, start)
                 facts = {"http.request.method": method, "http.response.status_code": reply.status}
                 traces.describe(facts, has_failed=reply.status >= 500)
             if reply.status >= 400:
@@ -127,14 +136,13 @@ class Catalog:
         log.warning("The catalog answered %s %s with %d %.80r: %.400r", method, route, *kind[1:], text)
 
     async def _exchange(
-        self, method: str, url: URL, headers: dict[str, str], body: bytes | None, is_write: bool
+        self, method: str, url: URL, headers: dict[str, str], body: bytes | None, is_write: bool, start: bytes
     ) -> Reply:
         started = time.perf_counter()
         try:
-            async with self._http.request(
-                method, url, headers=headers, data=body, allow_redirects=False, proxy=self._proxy, middlewares=()
-            ) as answer:
-                content = await answer.read()
+            with self._deadlines:
+                answer = await self._request(method, url, headers=headers, data=body)
+                start, rest = await _read_after(start, answer) if start else (b"", await answer.read())
         except (aiohttp.ClientError, TimeoutError) as error:
             _FAILURES.inc()
             log.warning("The catalog gave no answer to %s: %s", method, type(error).__name__)
@@ -148,7 +156,21 @@ class Catalog:
             _DURATION.observe(time.perf_counter() - started)
         if answer.status >= 500:
             _FAILURES.inc()
-        return Reply(answer.status, content, answer.headers.get("ETag"))
+        return Reply(answer.status, rest, answer.headers.get("ETag"), start=start)
+
+
+async def _read_after(start: bytes, answer: aiohttp.ClientResponse) -> tuple[bytes, bytes]:
+    """Read a body as `start` and the rest, or as nothing and all of it if it begins otherwise."""
+    matched = 0
+    async with answer:
+        async for chunk, _ in answer.content.iter_chunks():
+            if not start.startswith(chunk, matched):
+                last = chunk + await answer.content.read()
+                if last.startswith(memoryview(start)[matched:]):
+                    return start, last[len(start) - matched :]
+                return b"", start[:matched] + last
+            matched += len(chunk)
+    return b"", start[:matched]
 
 
 def _why_unreached(error: Exception) -> str:

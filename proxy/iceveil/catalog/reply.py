@@ -12,10 +12,17 @@ class Reply(NamedTuple):
     """The catalog's answer, read whole."""
 
     status: int
-    body: bytes
+    rest: bytes
     etag: str | None = None
     hint: str = ""
     """For a failure: its likely cause, in words that any caller may read."""
+    start: bytes = b""
+    """What comes before `rest` in the body, and is shared with earlier replies."""
+
+    @property
+    def body(self) -> bytes:
+        """The whole body."""
+        return self.start + self.rest
 
     @property
     def ok(self) -> bool:

@@ -30,7 +30,7 @@ DELEGATION = "X-Iceberg-Access-Delegation"
 SIGNER_ENDPOINT_KEYS = ("signer.endpoint", "s3.signer.endpoint")
 
 _SIGNER_PATH = re.compile(r"(?:^|/)(v1/(?:[^?#]*/)?(?:sign|s3sign/[^/?#]+|s3-sign/[^/?#]+))$")
-_LARGE_BODY = 1 << 18
+LARGE_BODY = 1 << 18
 _PARSED_BYTES_PER_BYTE = 6
 _RENEWAL_TIMEOUT = 30
 _CANNOT_DELEGATE = (400, 406)
@@ -135,9 +135,12 @@ class _Head(NamedTuple):
             return None
         return cls(body[:end], {key: value for key, value in result.items() if key not in rest})
 
-    def parse(self, body: bytes) -> Json | None:
+    def parse(self, reply: Reply) -> Json | None:
         """Parse a reply that starts with this head, at the cost of its credentials alone. None for any other."""
-        rest = _members_after(body, len(self.text)) if body.startswith(self.text) else None
+        if reply.start is self.text:
+            rest = _members_after(reply.rest, 0)
+        else:
+            rest = _members_after(reply.body, len(self.text)) if reply.body.startswith(self.text) else None
         return None if rest is None else {**self.members, **rest}
 
 
@@ -164,22 +167,22 @@ class LoadedTable(NamedTuple):
     is_signed_for: bool = False
     """The catalog has signed a read of its files for the identity that loaded it."""
 
-    def encode(self, result: Json) -> bytes:
-        """The JSON of a reply that was made from this one. Metadata that it leaves alone is not encoded again."""
+    def encode(self, result: Json) -> tuple[bytes, bytes]:
+        """The JSON of a reply made from this one, in two parts. Metadata that it leaves alone is not encoded again."""
         head = self.head
         if result is self.result:
-            return self.reply.body
+            return self.reply.start, self.reply.rest
         if not head or any(result.get(key, head) is not value for key, value in head.members.items()):
-            return orjson.dumps(result, default=dict)
+            return b"", orjson.dumps(result, default=dict)
         rest = {key: value for key, value in result.items() if key not in head.members}
-        return head.text + (b"," + orjson.dumps(rest, default=dict)[1:] if rest else b"}")
+        return head.text, b"," + orjson.dumps(rest, default=dict)[1:] if rest else b"}"
 
 
 async def parse_loaded(reply: Reply, signer: TableSigner | None = None, head: _Head | None = None) -> LoadedTable:
     """Parse a loadTable reply, raising the catalog's refusal if it failed. `head` is that of the table's last reply."""
-    result = head.parse(reply.body) if head else None
+    result = head.parse(reply) if head else None
     if result is None:
-        result = await asyncio.to_thread(reply.json) if len(reply.body) > _LARGE_BODY else reply.json()
+        result = await asyncio.to_thread(reply.json) if len(reply.body) > LARGE_BODY else reply.json()
         head = _Head.of(reply.body, result)
     metadata = result.get("metadata")
     if not isinstance(metadata, dict) or not (metadata.get("schemas") or metadata.get("schema")):
@@ -213,19 +216,21 @@ class Tables:
         """Load a table with every snapshot, or return the reply that failed. The catalog is asked every time."""
         path = warehouse.path_of(resource)
         send = partial(self._send_load, identity, path, headers)
-        reply = await send()
+        known = self._heads.get(path)
+        reply = await send(known.text if known and len(known.text) > LARGE_BODY else b"")
         if not reply.ok:
             return reply
         signer = TableSigner(self._catalog, identity, warehouse, resource, send, asyncio.get_running_loop())
-        known = self._heads.get(path)
         loaded = await parse_loaded(reply, signer, known)
         if loaded.head and loaded.head is not known:
             self._heads.put(path, loaded.head)
         return loaded
 
-    async def _send_load(self, identity: CatalogIdentity, path: str, headers: Mapping[str, str]) -> Reply:
+    async def _send_load(
+        self, identity: CatalogIdentity, path: str, headers: Mapping[str, str], start: bytes = b""
+    ) -> Reply:
         for sent in self._ways_to_ask(identity, headers):
-            reply = await self._catalog.send(identity, "GET", path, headers=sent)
+            reply = await self._catalog.send(identity, "GET", path, headers=sent, start=start)
             if reply.status not in _CANNOT_DELEGATE:
                 break
         hint = DELEGATION in sent and _DELEGATION_HINTS.get(reply.status)

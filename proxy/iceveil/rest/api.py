@@ -19,7 +19,7 @@ from iceveil.rest.request import RestRequest
 from iceveil.rest.routes import Operation, RouteKind, parse_route
 from iceveil.telemetry.audit import AuditEntry, audited_object
 
-Handler = Callable[[RestRequest], Awaitable[web.Response]]
+Handler = Callable[[RestRequest], Awaitable[web.StreamResponse]]
 
 _FORWARDED_HEADERS = (DELEGATION, "User-Agent", "X-Client-Version", "traceparent", "tracestate")
 
@@ -71,7 +71,7 @@ class CatalogApi:
         self._handlers = _handlers(PlanRoutes())
         self._tokens = TokenEndpoint(gate)
 
-    async def handle(self, request: web.BaseRequest, path: str, entry: AuditEntry) -> web.Response:
+    async def handle(self, request: web.BaseRequest, path: str, entry: AuditEntry) -> web.StreamResponse:
         """Parse the path, authenticate the caller, and call the operation's handler."""
         try:
             route = parse_route(request.method, path)

@@ -12,11 +12,11 @@ from pydantic import BaseModel, ValidationError
 from iceveil.api import BadRequest, Json, Refusal
 from iceveil.catalog.errors import CatalogRefusal, NotFound
 from iceveil.catalog.reply import Reply
+from iceveil.catalog.tables import LARGE_BODY
 from iceveil.config.settings import Limits
 from iceveil.telemetry.audit import explained
 
 _PARSE_ON_THE_LOOP = 1 << 15
-_LARGE = 1 << 17
 _JSON = {"Content-Type": "application/json", "Cache-Control": "private, no-store"}
 
 
@@ -115,15 +115,26 @@ def _validate(value: dict[str, Any], model: type[BaseModel]) -> None:
         raise BadRequest(f"Malformed request: {where}: {error['msg'].removeprefix('Value error, ')}") from None
 
 
-class _LargeResponse(web.Response):
-    """Sends its headers apart, since aiohttp would copy the body to join it to them."""
+class _TwoPartResponse(web.StreamResponse):
+    """Sends a large body's parts one after the other, since joining them to the headers would copy them."""
 
-    _send_headers_immediately = True
+    def __init__(self, start: bytes, rest: bytes) -> None:
+        super().__init__(headers=_JSON)
+        self._parts, self.content_length = (start, rest), len(start) + len(rest)
+
+    async def write_eof(self, data: bytes = b"") -> None:
+        await self.write(self._parts[0])
+        await super().write_eof(self._parts[1])
+
+
+def parts_response(start: bytes, rest: bytes) -> web.StreamResponse:
+    """A response of JSON that is already encoded, in two parts."""
+    return _TwoPartResponse(start, rest) if len(start) > LARGE_BODY else raw_response(start + rest)
 
 
 def raw_response(body: bytes, status: int = 200) -> web.Response:
     """A response of JSON that is already encoded."""
-    return (web.Response if len(body) < _LARGE else _LargeResponse)(body=body, status=status, headers=_JSON)
+    return web.Response(body=body, status=status, headers=_JSON)
 
 
 def json_response(body: Json, status: int = 200) -> web.Response:

@@ -16,14 +16,14 @@ Before this file:
 from aiohttp import web
 
 from iceveil.gate.permits import DirectAccess, PassThrough
-from iceveil.rest.bodies import json_response, raw_response
+from iceveil.rest.bodies import json_response, parts_response
 from iceveil.rest.credentials import as_credentials, governed_access, redirected, vended_key_id
 from iceveil.rest.engines import in_format_for, read_permit, reads_manifests
 from iceveil.rest.request import RestRequest
 from iceveil.telemetry.audit import audited_columns
 
 
-async def load_table(call: RestRequest) -> web.Response:
+async def load_table(call: RestRequest) -> web.StreamResponse:
     """Answer with the table that this caller may see: the catalog's own, or a governed one."""
     # 3. The gate (`ReadGate.table`) loads the table, asks the policy plugins, and folds their filters and masks with
     #    the caller's identity. It raises a refusal, or returns a permit whose type says what the caller may read.
@@ -55,14 +55,14 @@ async def load_table(call: RestRequest) -> web.Response:
     )
 
 
-def _direct(call: RestRequest, permit: DirectAccess) -> web.Response:
+def _direct(call: RestRequest, permit: DirectAccess) -> web.StreamResponse:
     """For an exempt caller who may hold the catalog's credentials: its reply, with its URLs pointed at the proxy."""
     loaded, entry, etag = permit.loaded, call.caller.entry, permit.etag
     entry.accessed[-1]["columns"] = audited_columns(loaded.table.schema)
     entry.properties["storage_key_id"] = vended_key_id(loaded.result)
     if etag and call.request.headers.get("If-None-Match") == etag:
         return web.Response(status=304, headers={"ETag": etag})
-    response = raw_response(loaded.encode(redirected(call, loaded.result)))
+    response = parts_response(*loaded.encode(redirected(call, loaded.result)))
     if etag:
         response.headers["ETag"] = etag
     return response

@@ -18,6 +18,7 @@ from prometheus_client import Counter, Histogram
 from iceveil.api import Refusal, Unavailable
 from iceveil.catalog.errors import CatalogRefusal, OutcomeUnknown
 from iceveil.console import CONSOLE_PATH
+from iceveil.deadlines import Deadlines
 from iceveil.gate.gate import Gate
 from iceveil.rest.api import CatalogApi
 from iceveil.s3.endpoint import S3Endpoint
@@ -242,7 +243,7 @@ class CallerLimit:
     """
 
     def __init__(self, size: int, setting: str, patience: float) -> None:
-        self.size, self.setting, self.patience = size, setting, patience
+        self.size, self.setting, self.patience = size, setting, Deadlines(patience)
         self.users: FIFOCache[int, tuple[str | None, str]] = FIFOCache(_KNOWN_CREDENTIALS)
         self.slots: WeakValueDictionary[Hashable, asyncio.Semaphore] = WeakValueDictionary()
 
@@ -266,7 +267,7 @@ class _Slot:
             return
         _WAITING.inc()
         try:
-            async with asyncio.timeout(self._limit.patience):
+            with self._limit.patience:
                 await self._slots.acquire()
         except TimeoutError:
             self._entry.properties["limited_user"] = self._user and self._user[1]

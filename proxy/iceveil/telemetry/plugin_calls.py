@@ -1,14 +1,14 @@
 """Calls plugins with a timeout and checks their answers. Any failure refuses the request."""
 
-import asyncio
 import logging
 import time
 import types
 from collections.abc import Awaitable, Callable, Generator
-from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar, cast
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from iceveil.api import Refusal, Unavailable
+from iceveil.deadlines import Deadlines
 from iceveil.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -29,9 +29,9 @@ class RunningPlugin(Generic[P]):
     name: str
     plugin: P
     timeout: float
-    _observe: Callable[[float], None] = field(init=False)
 
     def __post_init__(self) -> None:
+        self._deadlines = Deadlines(self.timeout)
         self._observe = _DURATION.labels(self.kind, self.name).observe
         _FAILURES.labels(self.kind, self.name)
 
@@ -46,7 +46,7 @@ class RunningPlugin(Generic[P]):
             except StopIteration as ready:
                 answer: R = ready.value
             else:
-                async with asyncio.timeout(self.timeout):
+                with self._deadlines:
                     answer = await _resumed(steps, waiting_on)
             if is_valid(answer):
                 return answer
@@ -79,4 +79,5 @@ def _resumed(steps: Generator[Any, None, R], waiting_on: object) -> Generator[An
             else:
                 waiting_on = next(steps)
         except StopIteration as done:
-            return cast(R, done.value)
+            answer: R = done.value
+            return answer

@@ -40,6 +40,7 @@ from iceveil.telemetry.plugin_calls import RunningPlugin
 
 _MAX_INPUTS_NAMED = 16
 _PRIVILEGES = frozenset(Privilege)
+_NONE, _READ, _WRITE = frozenset[Privilege](), frozenset({Privilege.READ}), frozenset({Privilege.WRITE})
 _ENRICHED_FIELDS = {"roles", "inherited_roles", "primary_roles", "role_terms", "tags"}
 _FIXED_FIELDS = attrgetter(*{field.name for field in fields(Principal)} - _ENRICHED_FIELDS)
 _AUDIENCE = attrgetter("roles", "users", "except_roles", "except_users")
@@ -164,7 +165,7 @@ class Revision:
         return f". {denial.name} is inherited from {', '.join(names)}" if names else ""
 
     async def _is_listed(self, resource: Resource, who: Principal) -> bool:
-        request = AccessRequest(principal=who, resource=resource, privileges=frozenset({Privilege.READ}))
+        request = AccessRequest(principal=who, resource=resource, privileges=_READ)
         try:
             decisions = await self.ask_plugins(request)
         except Refusal:
@@ -175,8 +176,10 @@ class Revision:
 
 def granted(decisions: Iterable[Decision]) -> frozenset[Privilege]:
     """The privileges that any plugin grants, with the `read` that `write` includes."""
-    privileges = frozenset[Privilege]().union(*[decision.privileges for decision in decisions])
-    return privileges | {Privilege.READ} if Privilege.WRITE in privileges else privileges
+    privileges = _NONE
+    for decision in decisions:
+        privileges |= decision.privileges
+    return privileges | _READ if privileges >= _WRITE else privileges
 
 
 def _held_to(own: Sequence[Decision], targets: Sequence[Decision]) -> list[Decision]:
