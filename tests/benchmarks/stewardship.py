@@ -17,7 +17,7 @@ from iceveil.api import AuditQuery, AuditRecord
 from iceveil.config.load import load_config
 from iceveil.steward.audit import column_readers, recent_activity, recorded_usage, search_trail
 from iceveil_plugins.audit import index
-from iceveil_plugins.audit.chain import NO_HASH, Head, Segment, Signer, chain_records, list_segments, segment_name
+from iceveil_plugins.audit.trail import NO_HASH, Head, Segment, Signer, chain_records, list_segments, segment_name
 from tests.benchmarks.figures import Figure, timed
 from tests.benchmarks.rig import Rig
 from tests.benchmarks.static_catalog import static_catalog

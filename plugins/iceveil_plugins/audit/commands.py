@@ -40,7 +40,7 @@ from iceveil_plugins.audit.file import FileOptions, check_trail, open_search
 from iceveil_plugins.common import choose_entry, entry_option, print_table
 
 if TYPE_CHECKING:
-    from iceveil_plugins.audit.search import Search
+    from iceveil_plugins.audit.index import Search
 
 _TABLE_ROWS = 100
 _OUTCOMES = click.Choice(get_args(Outcome), case_sensitive=False)

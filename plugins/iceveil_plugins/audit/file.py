@@ -27,12 +27,11 @@ from iceveil.api import (
     Size,
     TrailCheck,
 )
-from iceveil_plugins.audit.chain import Signer
-from iceveil_plugins.audit.trail import Trail, expire, try_lock
+from iceveil_plugins.audit.trail import Signer, Trail, expire, try_lock
 from iceveil_plugins.audit.writer import Writer
 
 if TYPE_CHECKING:
-    from iceveil_plugins.audit.search import Search
+    from iceveil_plugins.audit.index import Search
     from iceveil_plugins.audit.verify import TrailReport
 
 log = logging.getLogger(__name__)
@@ -65,7 +64,7 @@ class FileOptions(Options):
 def open_search(options: FileOptions) -> "Search":
     """Begin a search of an entry's trail."""
     # Every command imports this module to read the configuration, and Polars would double its start-up time.
-    from iceveil_plugins.audit.search import Search
+    from iceveil_plugins.audit.index import Search
 
     return Search(options.directory, Signer(options.chain_key))
 

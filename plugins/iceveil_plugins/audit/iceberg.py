@@ -24,8 +24,17 @@ from iceveil.api import (
     Text,
     parse_name,
 )
-from iceveil_plugins.audit.chain import HEAD_FILE, Head, Signer, is_intact, list_segments, read_link
-from iceveil_plugins.audit.trail import Trail, read_head, try_lock
+from iceveil_plugins.audit.trail import (
+    HEAD_FILE,
+    Head,
+    Signer,
+    Trail,
+    is_intact,
+    list_segments,
+    read_head,
+    read_link,
+    try_lock,
+)
 from iceveil_plugins.audit.writer import Writer
 
 log = logging.getLogger(__name__)

@@ -5,9 +5,18 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
-from iceveil_plugins.audit.chain import HEAD_FILE, Head, Link, Segment, Signer, is_intact, list_segments, read_link
 from iceveil_plugins.audit.index import is_damaged, misleads
-from iceveil_plugins.audit.trail import read_head
+from iceveil_plugins.audit.trail import (
+    HEAD_FILE,
+    Head,
+    Link,
+    Segment,
+    Signer,
+    is_intact,
+    list_segments,
+    read_head,
+    read_link,
+)
 
 _MAX_FINDINGS = 100
 _TIME_KEY = b'"query_start_time":"'

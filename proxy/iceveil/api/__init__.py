@@ -23,31 +23,29 @@ from iceveil.api.audit import (
     record_cells,
     shown_outcome,
 )
-from iceveil.api.audit_reads import (
+from iceveil.api.audit_search import (
     SIGHTS,
+    AuditPage,
+    AuditQuery,
+    AuditTotals,
     ColumnReaders,
     Exposure,
+    Grouping,
+    IndexedSink,
+    SearchableSink,
     Sight,
+    Total,
+    TrailCheck,
     column_readers,
     counted_as,
     exposure,
     is_real_request,
     is_simulated,
     objects_read,
-    totals_row,
-)
-from iceveil.api.audit_search import (
-    AuditPage,
-    AuditQuery,
-    AuditTotals,
-    Grouping,
-    IndexedSink,
-    SearchableSink,
-    Total,
-    TrailCheck,
     parse_period,
     parse_time,
     total_records,
+    totals_row,
 )
 from iceveil.api.columns import (
     CatalogTagged,

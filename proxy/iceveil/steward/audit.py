@@ -1,6 +1,5 @@
 """Answers who did what: searches, totals, exports and verifies the audit trail."""
 
-import gc
 import io
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -37,6 +36,7 @@ from iceveil.api import (
     objects_read,
     shown_outcome,
 )
+from iceveil.api.audit_search import collector_paused
 from iceveil.config.load import Config
 
 S = TypeVar("S")
@@ -49,16 +49,6 @@ _EXPORTED = (
     "credential_comment",
 )
 _EVER = datetime.fromtimestamp(0, UTC)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Totals are many small objects in no cycle. Python would spend a quarter of the time looking for one."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
 
 
 def search_trail(config: Config, query: AuditQuery, cursor: str | None, limit: int) -> AuditPage:
@@ -87,7 +77,6 @@ def export_trail(config: Config, query: AuditQuery) -> bytes:
     return text.getvalue().encode("utf-8-sig")
 
 
-@_collector_paused()
 def column_readers(config: Config, query: AuditQuery) -> ColumnReaders:
     """Find who saw `query.column`, as `iceveil audit query --by user` does."""
     found = api.column_readers(partial(total_trail, config), query)
@@ -197,7 +186,7 @@ class Usage:
         return self.begins is not None and self.begins <= self.since
 
 
-@_collector_paused()
+@collector_paused()
 def recorded_usage(config: Config, since: datetime) -> Usage | None:
     """Sum up the trail from a time on, or return None if no sink can be read back. It blocks."""
     if not any(isinstance(spec.factory, ReadableSink) for spec in config.specs("audit")):
@@ -261,7 +250,7 @@ class Activity:
     """How many records of the period are damaged or missing. If any, each count may be too low."""
 
 
-@_collector_paused()
+@collector_paused()
 def recent_activity(config: Config, days: int) -> Activity:
     """Count the reads of tables in the last days, and every refusal of a known user. It blocks."""
     groupings = [

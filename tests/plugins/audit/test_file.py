@@ -14,14 +14,13 @@ import pytest
 
 from iceveil.api import ConfigError
 from iceveil_plugins.audit import writer
-from iceveil_plugins.audit.chain import Signer
-from iceveil_plugins.audit.trail import locked_head
+from iceveil_plugins.audit.trail import Signer, locked_head
 from iceveil_plugins.audit.verify import verify_trail
 from tests.support.audit_trail import file_sink, make_record, stored_ids, stored_records, trail_files, write_trail
 
 WORKER = """
 import itertools, pathlib, sys
-from iceveil_plugins.audit.chain import Signer
+from iceveil_plugins.audit.trail import Signer
 from iceveil_plugins.audit.trail import Trail
 
 trail = Trail(pathlib.Path(sys.argv[1]), Signer(), 20_000)

@@ -14,11 +14,10 @@ import polars as pl
 import pytest
 
 from iceveil.api import AuditQuery, BadRequest, Grouping, event_of, objects_in, total_records
-from iceveil_plugins.audit import file, index, search
-from iceveil_plugins.audit.chain import Signer, list_segments
+from iceveil_plugins.audit import file, index
 from iceveil_plugins.audit.commands import audit
-from iceveil_plugins.audit.search import Search
-from iceveil_plugins.audit.trail import expire
+from iceveil_plugins.audit.index import Search
+from iceveil_plugins.audit.trail import Signer, expire, list_segments
 from tests.support.audit_trail import CHAIN_KEY, file_sink, make_record, stored_records, trail_files, write_trail
 from tests.support.plugin_commands import run_command
 
@@ -93,7 +92,7 @@ def verify(directory, **options):
 
 
 def test_every_kind_of_condition_and_total(trail, monkeypatch):
-    monkeypatch.setattr(search, "_MERGE_ROWS", 5)
+    monkeypatch.setattr(index, "_MERGE_ROWS", 5)
     assert [query for query in QUERIES if not any(map(query.matches, stored_records(trail)))] == [QUERIES[2]]
     check_answers(trail, QUERIES)
 

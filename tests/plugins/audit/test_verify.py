@@ -4,9 +4,8 @@ import shutil
 import pytest
 
 from iceveil.api import ConfigError
-from iceveil_plugins.audit.chain import Signer, encode_head
 from iceveil_plugins.audit.commands import audit
-from iceveil_plugins.audit.trail import read_head
+from iceveil_plugins.audit.trail import Signer, encode_head, read_head
 from tests.support.audit_trail import CHAIN_KEY, stored_records, trail_files, write_trail
 from tests.support.plugin_commands import run_command
 
