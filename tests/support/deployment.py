@@ -47,7 +47,7 @@ def eventually(check, seconds=30):
     deadline = time.monotonic() + seconds
     while not (value := check()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(0.05)
     return value
 
 
@@ -179,7 +179,9 @@ class Deployment:
 
     def metric(self, name, **labels):
         """The sum of the samples with this name and these labels."""
-        samples = (sample for family in text_string_to_metric_families(self.scrape()) for sample in family.samples)
+        # Tests poll this, and the parser is slow.
+        lines = "\n".join(line for line in self.scrape().splitlines() if line.startswith(name))
+        samples = (sample for family in text_string_to_metric_families(lines) for sample in family.samples)
         return sum(
             sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items()
         )
