@@ -280,6 +280,9 @@ async def test_a_source_file_overwritten_by_one_of_the_same_size_never_mixes_wit
     local(first.path).write_bytes(local(first.path).read_bytes())
     assert await proxy.get(copy, url) == content
     shutil.copy(local(second.path), local(first.path))
+    # What was read twice is held in memory for a minute, and is all of the first file.
+    assert await proxy.get(copy, url) == content
+    proxy.copies._files._parts.clear()
     with pytest.raises(Refusal, match="overwritten"):
         await proxy.get(copy, url)
 

@@ -9,7 +9,6 @@ import fastavro
 import pytest
 from pyiceberg.types import ListType
 
-from iceveil.governed import listing, manifests
 from iceveil.governed.version import BYTES_VERSION
 from tests.governed.harness import keep, mask, running
 from tests.support.tables import LocalTable, schema_of
@@ -31,9 +30,7 @@ async def test_governed_bytes_change_only_with_their_version(tmp_path, monkeypat
         ]
         table.append(rows, partition=["a"], row_group_size=4000)
     # Names cover the table's paths, which differ from run to run.
-    for module in (listing, manifests):
-        monkeypatch.setattr(module, "file_id", lambda _, file: f"{file.record_count:032x}")
-    monkeypatch.setattr("iceveil.source.listing.file_id", lambda _, file: f"{file.record_count:032x}")
+    monkeypatch.setattr("iceveil.source.manifests.file_id", lambda _, file, __: f"{file['record_count']:032x}")
     digest = hashlib.sha256()
     for number, builds in enumerate([{}, {"copy_chunks": False}]):
         async with running(tmp_path / str(number), builds=builds) as proxy:

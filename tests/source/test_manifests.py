@@ -98,7 +98,7 @@ def test_a_partition_value_is_read_in_the_tables_type(tmp_path, kind, value, avr
 def test_a_plan_spells_a_bare_decimal_as_a_number(tmp_path):
     table = partitioned(tmp_path, c=("decimal(7, 2)", Decimal("-3.25")))
     set_partition(table, [{"name": "c", "type": "bytes"}], {"c": b"\xfe\xbb"})
-    [task] = rest_scan_tasks(table.source, list_files(table.source, None, table.schema))["file-scan-tasks"]
+    [task] = rest_scan_tasks(list_files(table.source, None, table.schema))["file-scan-tasks"]
     assert task["data-file"]["partition"] == ["-3.25"]
 
 

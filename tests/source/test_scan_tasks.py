@@ -11,7 +11,7 @@ AN_ID = "f79c3e09-677c-4bbd-a479-3f349cb785e7"
 
 
 def tasks_of(table):
-    return rest_scan_tasks(table.source, list_files(table.source, None, table.schema))
+    return rest_scan_tasks(list_files(table.source, None, table.schema))
 
 
 def test_tasks_share_their_delete_files_and_number_their_rows(tmp_path):

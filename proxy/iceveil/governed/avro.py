@@ -22,9 +22,9 @@ from pyiceberg.utils.decimal import decimal_required_bytes
 from pyiceberg.utils.schema_conversion import AvroSchemaConversion
 
 from iceveil.api import Json
-from iceveil.governed.statistics import TEXT, Shown
+from iceveil.governed.statistics import Shown
 from iceveil.source import PartitionField, Value, kind_of
-from iceveil.source.statistics import PrimitiveColumn
+from iceveil.source.statistics import TEXT, PrimitiveColumn
 
 EXISTING, ADDED, DELETED = 0, 1, 2
 

@@ -127,9 +127,9 @@ class RowCounts:
             lambda rows: 300 * len(rows.stats) + 200 * len(rows.groups or ()), ttl=cache.held
         )
 
-    def find(self, counting: Counting, source_id: str, file: SourceFile) -> VisibleRows | None:
+    def find(self, counting: Counting, file: SourceFile) -> VisibleRows | None:
         """The answer, if the file need not be read for it."""
-        shared, own = self._names(counting, source_id, file)
+        shared, own = self._names(counting, file)
         if answer := self._answers.get(own):
             return answer
         for name in (shared, own) if counting.keys else (own,):
@@ -137,10 +137,10 @@ class RowCounts:
                 return self._answers.put(own, _fold(counting, file, tally))
         return None
 
-    def count(self, counting: Counting, source_id: str, file: SourceFile) -> VisibleRows:
+    def count(self, counting: Counting, file: SourceFile) -> VisibleRows:
         """The answer, from the source file if need be."""
-        shared, own = self._names(counting, source_id, file)
-        if answer := self.find(counting, source_id, file):
+        shared, own = self._names(counting, file)
+        if answer := self.find(counting, file):
             return answer
         tally = self._workers.execute(tally_rows, CountTask(counting, file, self._workers.largest_page))
         COUNTED.inc()
@@ -161,8 +161,8 @@ class RowCounts:
         content = stored and self._sealer.unseal(_PURPOSE, str(stored, "ascii", "replace"))
         return self._tallies.put(name, pl.read_ipc_stream(io.BytesIO(content))) if content else None
 
-    def _names(self, counting: Counting, source_id: str, file: SourceFile) -> list[str]:
-        scope = source_id, file.name_mapping, sorted(map(repr, file.deletes))
+    def _names(self, counting: Counting, file: SourceFile) -> list[str]:
+        scope = file.id, file.name_mapping, sorted(map(repr, file.deletes))
         return [f"records/{counting.table}/{fingerprint(each, *scope)}" for each in counting.scopes]
 
 

@@ -62,13 +62,15 @@ class StoredColumn(NamedTuple):
 
 
 class _Tail(NamedTuple):
-    footer: Footer | None
-    whole: memoryview | None
-    version: str
+    footer: Footer | None = None
+    whole: memoryview | None = None
+    version: str = ""
+    columns: Mapping[int, tuple[Sequence[Record], range]] | None = None
+    """The top-level columns by field id. None if the general reader has to tell which is which."""
 
 
 _tails: SizedCache[_Tail] = SizedCache(
-    lambda tail: len(tail.whole or b"") + (16 * tail.footer.size if tail.footer else 0), ttl=REMEMBERED_SECONDS
+    lambda tail: len(tail.whole or b"") + (20 * tail.footer.size if tail.footer else 0), ttl=REMEMBERED_SECONDS
 )
 _filter_chunks: SizedCache[memoryview] = SizedCache(len, ttl=REMEMBERED_SECONDS, is_bulk=True)
 
@@ -78,10 +80,14 @@ class DataFile:
 
     def __init__(self, storage: Storage, file: SourceFile, largest_page: int, *, needs_footer: bool = True) -> None:
         self._storage, self.file, self._largest_page = storage, file, largest_page
-        self._key = file.table_uuid, storage.locations, file.path, file.size, file.snapshot_id
+        self._key = file.table_uuid, storage.locations, file.id, file.name_mapping
         is_opened = needs_footer and file.format == FileFormat.PARQUET
-        self._tail = _tails.load(self._key, self._read_tail) if is_opened else _Tail(None, None, "")
-        self.footer, self.is_in_hand = self._tail.footer, self._tail.whole is not None
+        self._tail = _tails.load(self._key, self._read_tail) if is_opened else _Tail()
+        self.footer, self._columns, self.is_in_hand = (
+            self._tail.footer,
+            self._tail.columns,
+            self._tail.whole is not None,
+        )
         self.digest = self.footer.digest if self.footer else ""
         self.row_groups = self.footer.row_groups if self.footer else [RowGroup(0, range(file.record_count), ())]
         if sum(len(group.positions) for group in self.row_groups) != file.record_count:
@@ -149,11 +155,12 @@ class DataFile:
     def fetch(self, chunks: Sequence[Record], *, is_for_filter: bool = False) -> list[Chunk]:
         """These chunks, unchecked. A row filter's are kept a while, since counting and serving both read them."""
         ranges = list(map(parquet.chunk_range, chunks))
+        if self.is_in_hand:
+            return [Chunk(self.read(*span), each) for span, each in zip(ranges, chunks, strict=True)]
         found = {span: _filter_chunks.get((self._key, self.digest, span)) for span in ranges}
         missing = [span for span, data in found.items() if data is None]
         for span, data in zip(missing, fetch_ranges(self.read, missing), strict=True):
-            is_kept = is_for_filter and not self.is_in_hand
-            found[span] = _filter_chunks.put((self._key, self.digest, span), data) if is_kept else data
+            found[span] = _filter_chunks.put((self._key, self.digest, span), data) if is_for_filter else data
         return [Chunk(found[span] or memoryview(b""), each) for span, each in zip(ranges, chunks, strict=True)]
 
     def pages(self, metadata: Record, data: memoryview | None = None) -> list[Page]:
@@ -259,18 +266,17 @@ class DataFile:
         guess = SMALL_FILE if self.file.size <= SMALL_FILE else min(16 * 2**10 + self.file.size // 2048, MIB)
         with suppress(UnusualFile), unusual_on_error():
             footer, tail = read_footer(self._storage, self.file.path, guess)
-            return _Tail(footer, memoryview(tail.data).cast("B") if len(tail.data) == tail.size else None, tail.version)
-        return _Tail(None, None, "")
+            whole = memoryview(tail.data).cast("B") if len(tail.data) == tail.size else None
+            return _Tail(footer, whole, tail.version, self._columns_in(footer))
+        return _Tail()
 
-    @cached_property
-    def _columns(self) -> dict[int, tuple[Sequence[Record], range]] | None:
-        """The top-level columns by field id. None if the general reader has to tell which is which."""
+    def _columns_in(self, footer: Footer) -> dict[int, tuple[Sequence[Record], range]] | None:
         mapped: dict[bytes, int | None] = {}
         for entry in orjson.loads(self.file.name_mapping or "[]"):
             for name in entry["names"]:
                 mapped.setdefault(str(name).encode(), entry.get("field-id"))
         found: dict[int, tuple[Sequence[Record], range]] = {}
-        for (top, *inner), leaves in self.footer.columns if self.footer else ():
+        for (top, *inner), leaves in footer.columns:
             if (field_id := top.get("field_id", -1)) < 0:
                 if self.file.name_mapping is None:
                     return None
@@ -280,7 +286,7 @@ class DataFile:
             if field_id in found:
                 return None
             found[field_id] = as_stand_ins([top | {"field_id": field_id}, *inner]), leaves
-        return found if self.footer else None
+        return found
 
 
 def read_footer(storage: Storage, path: str, guess: int) -> tuple[Footer, Fetched]:

@@ -1,8 +1,11 @@
 """Encodes governed values as Parquet column chunks, laid out as Iceberg wants each type."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from itertools import product
 from typing import Any
 
 import polars as pl
@@ -50,9 +53,9 @@ _DELTAS = {
     parquet.BYTE_ARRAY: "DELTA_BYTE_ARRAY",
 }
 # The rest of a slot is sent anyway, so values that fit as they are get the least work.
-_QUICKEST = _ZSTD | {"compression_level": -20}
 _SLOT_EFFORTS = [
-    base | {"compression_level": level} for base, level in ((_ZSTD, 1), (_LONG_PAGES, 9), (_LONG_PAGES, 19))
+    base | {"compression_level": level}
+    for base, level in ((_ZSTD, -20), (_ZSTD, 1), (_LONG_PAGES, 9), (_LONG_PAGES, 19))
 ]
 _SAMPLE_ROWS = 4096
 
@@ -176,13 +179,18 @@ def published_elements(columns: Sequence[ParquetColumn]) -> list[list[Record]]:
     taken = {element["name"] for column in columns for element in column.elements}
 
     def publish(element: Record) -> Record:
-        name = make_compatible_name(element["name"].decode()).encode()
+        name = _compatible_name(element["name"])
         while name != element["name"] and name in taken:
             name += b"_"
         annotation: Record = {"logical_type": {"uuid": {}}} if element.get("field_id") in uuids else {}
         return element | {"name": name} | annotation
 
     return [[publish(element) for element in annotated(column.elements)] for column in columns]
+
+
+@lru_cache(maxsize=8192)
+def _compatible_name(name: bytes) -> bytes:
+    return make_compatible_name(name.decode()).encode()
 
 
 def group_rows(columns: Sequence[ParquetColumn]) -> int:
@@ -199,7 +207,7 @@ def encode(
 ) -> list[Chunk]:
     """One chunk for each leaf of these columns. The arrays are equally long."""
     fields = (column.arrow.with_type(array.type) for column, array in zip(columns, arrays, strict=True))
-    batch, sink = pa.RecordBatch.from_arrays(arrays, schema=pa.schema(fields)), pa.BufferOutputStream()
+    batch, sink = pa.RecordBatch.from_arrays(list(arrays), schema=pa.schema(fields)), pa.BufferOutputStream()
     leaves, options = [leaf for column in columns for leaf in column.leaves], dict(options)
     if options.pop("deltas", False):
         options["column_encoding"] = {f.path: _DELTAS[f.physical_type] for f in leaves if f.physical_type in _DELTAS}
@@ -212,23 +220,50 @@ def encode(
     return [Chunk(data[slice(*parquet.chunk_range(each["metadata"]))], each["metadata"]) for each in group["columns"]]
 
 
-def encode_within(column: ParquetColumn, values: pa.Array, sizes: Sequence[int]) -> list[bytes] | None:
-    """For each leaf, pages that fit a slot of its size, and the header of the padding. None if no effort will do."""
-    sample = pl.Series(values[:_SAMPLE_ROWS])
-    is_nested, is_text = len(column.elements) > 1, sample.dtype in (pl.String, pl.Binary)
-    lengths = pl.Series(values).cast(pl.Binary).bin.size().cast(pl.Int64).sum() + 4 * len(values) if is_text else 0
-    plain = lengths or (0 if is_nested or pa.types.is_null(values.type) else values.type.bit_width * len(values) // 8)
-    attempts = [(_QUICKEST, False)] if not is_nested and plain < sizes[0] else []
-    repeats = is_nested or plain > 16 * sizes[0] or (not attempts and 2 * sample.n_unique() <= len(sample))
-    attempts += ((options, coded) for options in _SLOT_EFFORTS for coded in (repeats, not repeats))
+def encode_within(
+    columns: Sequence[ParquetColumn], arrays: Sequence[pa.Array], sizes: Mapping[int, int]
+) -> dict[int, bytes]:
+    """By leaf id, pages that fit its slot and then the padding's header. A leaf that never fits is left out.
+
+    Columns that get the same effort are encoded in one call, since a call costs more than a small chunk does.
+    """
     filled: dict[int, bytes] = {}
-    for options, coded in attempts:
-        for at, chunk in enumerate(encode([column], [values], options, dictionaries=coded)):
-            if at not in filled and (gap := sizes[at] - len(chunk.data)) >= PADDING_HEADER_SIZE:
-                filled[at] = b"".join([chunk.data, padding_header(gap)])
-        if len(filled) == len(sizes):
-            return [filled[at] for at in range(len(sizes))]
-    return None
+    pending = [
+        (c, array, _efforts(c, array, sizes[c.leaves[0].field_id])) for c, array in zip(columns, arrays, strict=True)
+    ]
+    while pending:
+        batches: dict[Any, list[tuple[ParquetColumn, pa.Array]]] = defaultdict(list)
+        for column, array, efforts in pending:
+            batches[next(efforts, None)].append((column, array))
+        if None in batches:
+            break
+        for (number, is_coded), batch in batches.items():
+            alike, values = zip(*batch, strict=True)
+            chunks = encode(alike, values, _SLOT_EFFORTS[number], dictionaries=is_coded)
+            for leaf, chunk in zip((leaf for column in alike for leaf in column.leaves), chunks, strict=True):
+                if (
+                    leaf.field_id not in filled
+                    and (gap := sizes[leaf.field_id] - len(chunk.data)) >= PADDING_HEADER_SIZE
+                ):
+                    filled[leaf.field_id] = b"".join([chunk.data, padding_header(gap)])
+        pending = [each for each in pending if any(leaf.field_id not in filled for leaf in each[0].leaves)]
+    return filled
+
+
+def _efforts(column: ParquetColumn, values: pa.Array, size: int) -> Iterator[tuple[int, bool]]:
+    """The ways to encode a slot, cheapest first: a place in `_SLOT_EFFORTS`, and whether to use a dictionary."""
+    repeats = len(column.elements) > 1
+    if not repeats:
+        if column.leaves[0].physical_type == parquet.BYTE_ARRAY:
+            plain = int(pl.Series(values).cast(pl.Binary).bin.size().cast(pl.Int64).sum()) + 4 * len(values)
+        else:
+            plain = 0 if pa.types.is_null(values.type) else values.type.bit_width * len(values) // 8
+        if plain < size:
+            yield 0, False
+        else:
+            sample = pl.Series(values[:_SAMPLE_ROWS])
+            repeats = plain > 16 * size or 2 * sample.n_unique() <= len(sample)
+    yield from product(range(1, len(_SLOT_EFFORTS)), (repeats, not repeats))
 
 
 _constants: SizedCache[tuple[Chunk, ColumnStats]] = SizedCache(lambda each: 3000 + len(each[0].data))

@@ -11,7 +11,6 @@ import asyncio
 import tempfile
 import time
 from collections.abc import AsyncGenerator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -56,16 +55,9 @@ _ZEROS = memoryview(bytes(WINDOW))
 Parts = dict[str, Piece]
 
 
-@dataclass(frozen=True)
-class GovernedFile:
-    """A governed file that a listing has named."""
+class Opened(NamedTuple):
+    """A file that is laid out."""
 
-    key: str
-    """Equal keys mean equal bytes, under whichever policy."""
-    task: FileTask
-
-
-class _Opened(NamedTuple):
     layout: Layout
     has_copies: bool
     """Whether `iceveil warm` has stored the copied chunks too."""
@@ -87,12 +79,12 @@ class Files:
 
     def __init__(self, cache: Cache, workers: Workers, streamer: Streamer) -> None:
         self._cache, self._workers, self._streamer = cache, workers, streamer
-        self._opened: SizedCache[_Opened] = SizedCache(
+        self._opened: SizedCache[Opened] = SizedCache(
             lambda each: len(each.layout.inline) + 300 * len(each.layout.segments), ttl=cache.held
         )
         self._parts: SizedCache[Piece] = SizedCache(len, ttl=cache.held, is_bulk=True)
         self._checked: SizedCache[bool] = SizedCache(lambda _: 0)
-        self._opening: SingleFlight[_Opened] = SingleFlight()
+        self._opening: SingleFlight[Opened] = SingleFlight()
         self._making: dict[tuple[str, Segment], asyncio.Task[Parts]] = {}
         self._remaking: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         # Prometheus sees no increase in a series' first sample.
@@ -100,45 +92,32 @@ class Files:
             for label in labels.split():
                 metric.labels(label)
 
-    async def read(self, file: GovernedFile, owner: Owner, start: int, end: int) -> AsyncGenerator[Piece]:
-        """A range of the file. Raises Misfit if the file is not as it was declared."""
-        opened = await self._open(file, owner)
-        return self._streamer.stream(
-            owner.caller,
-            partial(self._window, file, opened, owner),
-            range(start, end),
-            is_open_ended=end == opened.layout.size and end - start > MIB,
-            cut=partial(_at_a_boundary, opened.layout),
-        )
-
     # 1. The layout
 
-    async def layout(self, file: GovernedFile, owner: Owner) -> Layout:
+    async def open(self, file: FileTask, owner: Owner) -> Opened:
         """The file's layout, made first if need be."""
-        return (await self._open(file, owner)).layout
 
-    def find(self, file: GovernedFile, owner: Owner) -> Layout | None:
+        async def find_or_make() -> Opened:
+            layout = await self._workers.read(owner, partial(self.find, file, owner))
+            CACHE.labels("hit" if layout else "miss").inc()
+            if not layout:
+                with traces.span("prepare file"):
+                    layout = await self._workers.build(owner, partial(self._lay_out, file, owner), _room_for(file))
+            return self._opened.get(file.key) or Opened(layout, False)
+
+        return self._opened.get(file.key) or await self._opening.join(file.key, find_or_make)
+
+    def find(self, file: FileTask, owner: Owner) -> Layout | None:
         """The file's layout, if it has been made. It blocks."""
         if opened := self._opened.get(file.key):
             return opened.layout
         stored = self._cache.get(_layout_name(file, owner))
         return self._hold(file, owner, Layout.load(bytes(stored))).layout if stored else None
 
-    async def _open(self, file: GovernedFile, owner: Owner) -> _Opened:
-        async def find_or_make() -> _Opened:
-            layout = await self._workers.read(owner, partial(self.find, file, owner))
-            CACHE.labels("hit" if layout else "miss").inc()
-            if not layout:
-                with traces.span("prepare file"):
-                    layout = await self._workers.build(owner, partial(self._lay_out, file, owner), _room_for(file.task))
-            return self._opened.get(file.key) or _Opened(layout, False)
-
-        return self._opened.get(file.key) or await self._opening.join(file.key, find_or_make)
-
-    def _lay_out(self, file: GovernedFile, owner: Owner) -> Layout:
+    def _lay_out(self, file: FileTask, owner: Owner) -> Layout:
         started, result = time.monotonic(), "failed"
         try:
-            layout = self._workers.execute(lay_out, file.task, partial(self._keep, owner, None))
+            layout = self._workers.execute(lay_out, file, partial(self._keep, owner, None))
             self._cache.put(_layout_name(file, owner), layout.dump())
             BUILT_BYTES.inc(len(layout.inline))
             result = "built"
@@ -147,27 +126,38 @@ class Files:
             DURATION.observe(time.monotonic() - started)
         return self._hold(file, owner, layout).layout
 
-    def _hold(self, file: GovernedFile, owner: Owner, layout: Layout) -> _Opened:
+    def _hold(self, file: FileTask, owner: Owner, layout: Layout) -> Opened:
         is_copied = any(segment.kind == COPIED for segment in layout.segments)
         has_copies = is_copied and self._cache.get(_copies_marker(layout, owner)) is not None
-        return self._opened.put(file.key, _Opened(layout, has_copies))
+        return self._opened.put(file.key, Opened(layout, has_copies))
 
     # 2 and 3. A window
 
-    async def _window(self, file: GovernedFile, opened: _Opened, owner: Owner, start: int, end: int) -> list[Piece]:
+    def read(self, file: FileTask, opened: Opened, owner: Owner, wanted: range) -> AsyncGenerator[Piece]:
+        """A range of the file. Raises Misfit if the file is not as it was declared."""
+        return self._streamer.stream(
+            owner.caller,
+            partial(self._window, file, opened, owner),
+            wanted,
+            is_open_ended=wanted.stop == opened.layout.size and len(wanted) > MIB,
+            cut=partial(_at_a_boundary, opened.layout),
+        )
+
+    async def _window(self, file: FileTask, opened: Opened, owner: Owner, start: int, end: int) -> list[Piece]:
         layout = opened.layout
         spans = list(_spans(layout, start, end))
-        parts = {span.key: part for span in spans if (part := self._parts.get((owner.table, span.key))) is not None}
+        keys = (span.key for span in spans if span.segment.kind != INLINE)
+        parts = {key: part for key in keys if (part := self._parts.get((owner.table, key))) is not None}
 
         def missing(*kinds: int) -> list[_Span]:
             return [span for span in spans if span.segment.kind in kinds and span.key not in parts]
 
         parts |= await self._stored(owner, missing(SLOT, STORED, *(COPIED, BLOOM) * opened.has_copies))
-        doubted = missing(COPIED, BLOOM) if file.task.care == Care.LAZY else []
+        doubted = missing(COPIED, BLOOM) if file.care == Care.LAZY else []
         unchecked = [span for span in doubted if not self._checked.get((layout.source, span.segment.origin))]
         parts |= await self._made(file, layout, owner, [*missing(SLOT, STORED), *unchecked], range(start, end))
-        ranges = [(_in_source(span, span.start), _in_source(span, span.end)) for span in missing(COPIED, BLOOM)]
-        fetched = iter(await self._workers.read(owner, partial(_read_source, file, layout, ranges)) if ranges else ())
+        if copies := missing(COPIED, BLOOM):
+            fetched = iter(await self._workers.read(owner, partial(self._fetch, file, layout, owner, copies)))
 
         pieces: list[Piece] = []
         position = start
@@ -175,15 +165,24 @@ class Files:
             if span.segment.kind == INLINE:
                 content: Piece = layout.inline[_in_source(span, span.start) : _in_source(span, span.end)]
             elif (part := parts.get(span.key)) is not None:
-                content = memoryview(part)[span.start - span.part_start : span.end - span.part_start]
-                # A slice would keep all of its part in memory for as long as its reader dawdles.
-                content = bytes(content) if 2 * len(content) < len(part) else content
+                content = _detached(memoryview(part)[span.start - span.part_start : span.end - span.part_start])
             else:
                 content = next(fetched)
-            STREAMED.inc(len(content) * (span.segment.kind == COPIED and not opened.has_copies))
             pieces += [_ZEROS[: span.start - position], content]
             position = span.start + len(content)
+        STREAMED.inc(sum(s.end - s.start for s in spans if s.segment.kind == COPIED and not opened.has_copies))
         return _coalesced([*pieces, _ZEROS[: end - position]])
+
+    def _fetch(self, file: FileTask, layout: Layout, owner: Owner, spans: Sequence[_Span]) -> list[memoryview]:
+        """Copied bytes that were checked before. A part that is thus wanted again stays in memory; a scan's do not."""
+        ranges = [(_in_source(span, span.start), _in_source(span, span.end)) for span in spans]
+        found = without_cells(
+            lambda: fetch_ranges(file.open(layout.footer_digest).read, ranges), file.file, file.redaction
+        )
+        for span, content in zip(spans, found, strict=True):
+            if len(content) == min(PART, span.segment.start + span.segment.size - span.part_start):
+                self._parts.put((owner.table, span.key), _detached(content))
+        return found
 
     async def _stored(self, owner: Owner, spans: Sequence[_Span]) -> Parts:
         def get(keys: Sequence[str]) -> Parts:
@@ -191,13 +190,12 @@ class Files:
             return {key: self._parts.put((owner.table, key), part) for key, part in found.items()}
 
         keys = [span.key for span in spans]
-        batches = [[key] for key in keys] if self._cache.store.remote else [keys] * bool(keys)
-        found = await asyncio.gather(*(self._workers.read(owner, partial(get, batch)) for batch in batches))
+        if len(keys) < 2 or not self._cache.store.remote:
+            return await self._workers.read(owner, partial(get, keys)) if keys else {}
+        found = await asyncio.gather(*(self._workers.read(owner, partial(get, [key])) for key in keys))
         return {key: part for parts in found for key, part in parts.items()}
 
-    async def _made(
-        self, file: GovernedFile, layout: Layout, owner: Owner, spans: Sequence[_Span], window: range
-    ) -> Parts:
+    async def _made(self, file: FileTask, layout: Layout, owner: Owner, spans: Sequence[_Span], window: range) -> Parts:
         """Make these spans' segments, or join the jobs that are making them."""
         wanted = dict.fromkeys(span.segment for span in spans)
         for kinds, make in (((SLOT,), self._fill), ((COPIED, BLOOM), self._check), ((STORED,), self._make_again)):
@@ -206,7 +204,7 @@ class Files:
                 new = list(dict.fromkeys(slot for each in new for slot in layout.slots[each.group, each.column]))
             if new:
                 groups = {each.group: layout.groups[each.group] for each in new if each.kind == SLOT}
-                job = Wanted(file.task, layout.footer_digest, layout.source, groups, new)
+                job = Wanted(file, layout.footer_digest, layout.source, groups, new)
                 task = asyncio.create_task(make(file, layout, owner, job, window))
                 self._making |= dict.fromkeys(keys := [(file.key, each) for each in new], task)
                 task.add_done_callback(partial(self._finish, keys))
@@ -220,19 +218,19 @@ class Files:
         if not task.cancelled():
             task.exception()
 
-    async def _fill(self, file: GovernedFile, _: Layout, owner: Owner, wanted: Wanted, __: range) -> Parts:
+    async def _fill(self, file: FileTask, _: Layout, owner: Owner, wanted: Wanted, __: range) -> Parts:
         def fill() -> Parts:
             parts: Parts = {}
             with DURATION.time():
                 self._workers.execute(fill_slots, wanted, partial(self._keep, owner, parts))
             for slot in wanted.segments:
-                COMPUTED.labels("masked" if slot.leaf in file.task.redaction.masked_ids else "clear").inc()
+                COMPUTED.labels("masked" if slot.leaf in file.redaction.masked_ids else "clear").inc()
             return parts
 
         size = sum(4 * slot.size + 32 * wanted.groups[slot.group][0] for slot in wanted.segments)
         return await self._workers.build(owner, fill, size)
 
-    async def _check(self, file: GovernedFile, layout: Layout, owner: Owner, wanted: Wanted, window: range) -> Parts:
+    async def _check(self, file: FileTask, layout: Layout, owner: Owner, wanted: Wanted, window: range) -> Parts:
         def check() -> Parts:
             parts: Parts = {}
             fetch_copies(wanted, parts.__setitem__)
@@ -246,7 +244,7 @@ class Files:
 
         return await self._workers.read(owner, check, sum(segment.size for segment in wanted.segments))
 
-    async def _make_again(self, file: GovernedFile, layout: Layout, owner: Owner, wanted: Wanted, _: range) -> Parts:
+    async def _make_again(self, file: FileTask, layout: Layout, owner: Owner, wanted: Wanted, _: range) -> Parts:
         spans = [span for each in wanted.segments for span in _spans(layout, each.start, each.start + 1)]
         keys = {span.key for span in spans}
 
@@ -256,7 +254,7 @@ class Files:
             def keep(key: str, part: Piece) -> None:
                 self._keep(owner, parts if key in keys else None, key, part)
 
-            if (again := self._workers.execute(lay_out, file.task, keep)).footer_digest != layout.footer_digest:
+            if (again := self._workers.execute(lay_out, file, keep)).footer_digest != layout.footer_digest:
                 raise Overwritten
             if list(again.segments) != list(layout.segments):
                 raise Unavailable(
@@ -267,7 +265,7 @@ class Files:
         # One pass stores all of a file's exact chunks, so the ranges that waited for it need none of their own.
         async with self._remaking.setdefault(file.key, asyncio.Lock()):
             found = await self._stored(owner, spans)
-            return found if found.keys() == keys else await self._workers.build(owner, make, _room_for(file.task))
+            return found if found.keys() == keys else await self._workers.build(owner, make, _room_for(file))
 
     # 4. The store
 
@@ -278,9 +276,9 @@ class Files:
         if parts is not None:
             parts[key] = part
 
-    async def warm(self, file: GovernedFile, owner: Owner) -> int:
+    async def warm(self, file: FileTask, owner: Owner) -> int:
         """Compute and store every chunk, the copied ones too. Returns the bytes that they take."""
-        opened = await self._open(file, owner)
+        opened = await self.open(file, owner)
         layout = opened.layout
 
         async def store(span: _Span) -> None:
@@ -295,12 +293,12 @@ class Files:
         await self._workers.read(owner, partial(self._cache.put, _copies_marker(layout, owner), b""))
         return sum(segment.size for segment in layout.segments)
 
-    async def publish(self, file: GovernedFile, owner: Owner, name: str, size: int) -> None:
+    async def publish(self, file: FileTask, owner: Owner, name: str, size: int) -> None:
         """Store the file as one object under its served name, for readers who go straight to the bucket."""
         if await self._workers.read(owner, partial(self._cache.lease, name, size)):
             return
         with tempfile.NamedTemporaryFile(prefix="iceveil-", buffering=0) as whole:
-            async for piece in await self.read(file, owner, 0, size):
+            async for piece in self.read(file, await self.open(file, owner), owner, range(size)):
                 await self._workers.read(owner, partial(whole.write, piece))
             await self._workers.read(owner, partial(self._cache.publish, name, Path(whole.name)))
 
@@ -333,6 +331,11 @@ def _at_a_boundary(layout: Layout, start: int, end: int) -> int:
     return cut.start if cut and start < cut.start < end else end
 
 
+def _detached(view: memoryview) -> Piece:
+    """A small slice is copied, or it would keep all that it was cut from in memory."""
+    return bytes(view) if 2 * len(view) < memoryview(view.obj).nbytes else view
+
+
 def _coalesced(pieces: Sequence[Piece]) -> list[Piece]:
     """Small pieces are joined, since each costs a system call."""
     filled = [piece for piece in pieces if len(piece)]
@@ -344,11 +347,6 @@ def _in_source(span: _Span, position: int) -> int:
     return int(span.segment.origin) + position - span.segment.start
 
 
-def _read_source(file: GovernedFile, layout: Layout, ranges: Sequence[tuple[int, int]]) -> list[memoryview]:
-    task = file.task
-    return without_cells(lambda: fetch_ranges(task.open(layout.footer_digest).read, ranges), task.file, task.redaction)
-
-
 def _room_for(task: FileTask) -> int:
     """About the memory that making a layout takes."""
     has_lists = any(leaf.repeated for column in task.compiled.outputs for leaf in column.leaves)
@@ -356,7 +354,7 @@ def _room_for(task: FileTask) -> int:
     return min(16 * task.file.size, 64 * SMALL_FILE) if is_footer_alone else 16 * task.file.size
 
 
-def _layout_name(file: GovernedFile, owner: Owner) -> str:
+def _layout_name(file: FileTask, owner: Owner) -> str:
     return f"files/{owner.table}/{file.key}"
 
 

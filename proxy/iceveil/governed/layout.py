@@ -24,7 +24,14 @@ import pyarrow as pa
 from iceveil.api import Refusal
 from iceveil.governed import encoding, lineage, sizes
 from iceveil.governed.counts import EVERY_ROW, VisibleRows, weights
-from iceveil.governed.data_file import LARGEST_FETCH, REMEMBERED_SECONDS, DataFile, Overwritten, without_cells
+from iceveil.governed.data_file import (
+    LARGEST_FETCH,
+    REMEMBERED_SECONDS,
+    DataFile,
+    Overwritten,
+    StoredColumn,
+    without_cells,
+)
 from iceveil.governed.encoding import Leaf, ParquetColumn, RowGroupWriter, as_required, published_elements
 from iceveil.governed.program import CompiledPolicy, visible_slices
 from iceveil.governed.statistics import Shown, combined, footer_statistics, from_footer, merged, shown
@@ -83,9 +90,10 @@ class Oversized(Misfit):
 class FileTask:
     """One source file and how to govern it. It can be pickled, so it can run in another process."""
 
+    key: str
+    """Equal keys mean equal bytes, under whichever policy."""
     storage: Storage
     file: SourceFile
-    source_id: str
     compiled: CompiledPolicy
     rows: VisibleRows
     """As they were listed."""
@@ -214,16 +222,13 @@ class _Builder:
     ) -> None:
         self._task, self._data, self._keep, self._options, self._is_lazy = task, data, keep, options, is_lazy
         self._compiled = compiled = task.compiled
-        self._source = fingerprint(ENCODER, task.source_id, data.digest, task.file.name_mapping, _hides_rows(task))
+        self._source = fingerprint(ENCODER, task.file.id, data.digest, task.file.name_mapping, _hides_rows(task))
         self._footer = data.footer if task.copy_chunks and options is encoding.USUAL else None
         self._may_hide_rows = _hides_rows(task)
-        self._stored = {
-            c.name: data.find(c)
-            for c in compiled.outputs
-            # A variant's key dictionary may come from other rows.
-            if self._footer and c.name not in compiled.changed and not (c.holds_variant and self._may_hide_rows)
-        }
-        self._columns = [_as_stored(task, data, column) if self._footer else column for column in compiled.outputs]
+        stored = {c.name: data.find(c) for c in compiled.outputs if self._footer and c.name not in compiled.changed}
+        self._columns = [_as_stored(column, stored.get(column.name)) for column in compiled.outputs]
+        # A variant's key dictionary may come from other rows.
+        self._stored = stored | {c.name: None for c in compiled.outputs if self._may_hide_rows and c.holds_variant}
 
     def build(self) -> Layout | None:
         """None if it does not fit the declared size."""
@@ -349,9 +354,9 @@ class _Builder:
             place = None if field_id in lineage.NAMES else self._data.leaf_places.get(field_id)
             return None if place is None else source.chunks[place]
 
-        key = fingerprint(self._source, source.number, group.weight, self._compiled.fingerprints[column.name])
+        key = f"{source.number} {group.weight} {self._compiled.fingerprints[column.name]}"
         if column.field_id in lineage.NAMES:
-            key = fingerprint(key, self._task.file.first_row_id, self._task.file.sequence_number)
+            key += f" {self._task.file.first_row_id} {self._task.file.sequence_number}"
         placed = []
         for leaf in column.leaves:
             size = sizes.slot_size(self._compiled, leaf, group.rows, len(source.positions), source_chunk)
@@ -361,7 +366,7 @@ class _Builder:
             encodings = [parquet.PLAIN, parquet.RLE, parquet.RLE_DICTIONARY]
             metadata = {"type": leaf.physical_type, "encodings": encodings, "codec": parquet.ZSTD, "values": group.rows}
             metadata |= {"size": size, "uncompressed_size": size, "data_offset": len(parquet.MAGIC)}
-            placed.append(_Placed(metadata, [(size, SLOT, f"{key}{leaf.field_id}")]))
+            placed.append(_Placed(metadata, [(size, SLOT, f"{key} {leaf.field_id}")]))
         return placed
 
     # Exact chunks
@@ -464,10 +469,9 @@ def _hides_rows(task: FileTask) -> bool:
     return task.redaction.filters_rows or task.rows.digest != EVERY_ROW
 
 
-def _as_stored(task: FileTask, data: DataFile, column: ParquetColumn) -> ParquetColumn:
-    """A column that the source stores as required stays so, or its chunks could not be copied."""
-    stored = data.find(column) if len(column.elements) == 1 and column.name not in task.compiled.changed else None
-    return as_required(column) if stored and stored.is_stricter else column
+def _as_stored(column: ParquetColumn, stored: StoredColumn | None) -> ParquetColumn:
+    """An untouched column that the source stores as required stays so, or its chunks could not be copied."""
+    return as_required(column) if stored and stored.is_stricter and len(column.elements) == 1 else column
 
 
 def check_chunks(
@@ -560,14 +564,15 @@ def fill_slots(wanted: Wanted, keep: Keep) -> None:
         data = task.open(wanted.footer_digest)
         for number, segments in wanted.by_group():
             group, ids = data.row_group(number), {segment.column for segment in segments}
-            columns = [_as_stored(task, data, column) for column in compiled.outputs if column.field_id in ids]
-            governed = _governed_values(compiled, data, group, columns, visible_in(data, group))
-            for column, values in zip(columns, governed, strict=True):
-                slots = [segment for segment in segments if segment.column == column.field_id]
-                if not (filled := encoding.encode_within(column, values, [slot.size for slot in slots])):
-                    raise Misfit
-                for slot, content in zip(slots, filled, strict=True):
-                    _keep_parts(keep, slot.part_keys(wanted.source), memoryview(content))
+            columns = [column for column in compiled.outputs if column.field_id in ids]
+            columns = [c if c.name in compiled.changed else _as_stored(c, data.find(c)) for c in columns]
+            slots = {segment.leaf: segment for segment in segments}
+            values = _governed_values(compiled, data, group, columns, visible_in(data, group))
+            filled = encoding.encode_within(columns, values, {leaf: slot.size for leaf, slot in slots.items()})
+            if len(filled) < len(slots):
+                raise Misfit
+            for leaf, content in filled.items():
+                _keep_parts(keep, slots[leaf].part_keys(wanted.source), memoryview(content))
 
     without_cells(run, task.file, task.redaction)
 
@@ -578,20 +583,20 @@ def _governed_values(
     group: RowGroup,
     columns: Sequence[ParquetColumn],
     visible: pl.Series | None,
-) -> Iterator[pa.Array]:
+) -> list[pa.Array]:
     """Each column's values in a row group. One that is streamed is masked as it comes, and never held raw."""
-    pieces: list[list[pa.Array]] = [[] for _ in columns]
+    pieces: list[list[pa.Array]] = []
     for start, frame in data.frames(compiled, compiled.inputs_of(columns), [group], visible):
-        is_whole = frame.height == len(group.positions)
         rows = frame if visible is None else frame.filter(visible.slice(start - group.positions.start, frame.height))
-        for column, held in zip(columns, pieces, strict=True):
+        for at, column in enumerate(columns):
             needed = _masked_input(compiled, column, rows) if column.name in compiled.changed else 0
-            if needed + sum(piece.nbytes for piece in held) > _LARGEST_MASKED_INPUT:
+            if needed + sum(piece[at].nbytes for piece in pieces) > _LARGEST_MASKED_INPUT:
                 raise Misfit
-            held += compiled.govern(rows, [column], as_views=is_whole) if rows.height else ()
-            if is_whole:
-                yield held.pop()
-    yield from (pa.concat_arrays(held) for held in pieces if held)
+        if frame.height == len(group.positions):
+            return compiled.govern(rows, columns, as_views=True)
+        if rows.height:
+            pieces.append(compiled.govern(rows, columns))
+    return [pa.concat_arrays(arrays) for arrays in zip(*pieces, strict=True)]
 
 
 def _masked_input(compiled: CompiledPolicy, column: ParquetColumn, frame: pl.DataFrame) -> int:

@@ -13,13 +13,13 @@ from iceveil.api import BadRequest, Json, Refusal
 from iceveil.concurrency import SingleFlight
 from iceveil.config.settings import Settings
 from iceveil.governed.counts import Counting, RowCounts, VisibleRows
-from iceveil.governed.files import BUILDS, Files, GovernedFile
+from iceveil.governed.files import BUILDS, Files
 from iceveil.governed.filters import Filter, leaves, on_stored_values
 from iceveil.governed.layout import FileTask, Layout
 from iceveil.governed.metadata import shown_specs
-from iceveil.governed.names import FileName, Names, partition_hint
+from iceveil.governed.names import FileName, names_of, partition_hint
 from iceveil.governed.pruning import for_source
-from iceveil.governed.statistics import TEXT, Shown, cut, shown
+from iceveil.governed.statistics import Shown, cut, shown
 from iceveil.governed.table import GovernedTable, Projection, project_again
 from iceveil.governed.version import fingerprint
 from iceveil.governed.workers import Owner, Workers, for_each
@@ -31,13 +31,12 @@ from iceveil.source import (
     SourceFile,
     Specs,
     columns_of,
-    file_id,
     file_statistics,
     kind_of,
     resolve_snapshot,
 )
 from iceveil.source.filters import BoundFilter, Predicate, may_match
-from iceveil.source.statistics import PrimitiveColumn, lies_inside_partition
+from iceveil.source.statistics import TEXT, PrimitiveColumn, lies_inside_partition
 from iceveil.store.cache import Cache
 
 _PARALLEL_LOOKUPS = 32
@@ -57,7 +56,6 @@ class ListedFile(NamedTuple):
     """A source file with its visible rows."""
 
     source: SourceFile
-    source_id: str
     key: str
     rows: VisibleRows
     shows_source_stats: bool
@@ -73,7 +71,7 @@ class FileListing:
         self.table, self.projection, self.filter = table, projection, condition
         self.program = projection.compiled.program
         self.specs = shown_specs(table.source.table, table.redaction, projection.every_column)
-        self.names = Names(table)
+        self.names = names_of(table)
         self.clear_columns = [
             c for c in columns_of(self.program.output_schema) if c.field_id not in table.redaction.masked_ids
         ]
@@ -96,7 +94,7 @@ class FileListing:
             return self._counting_by_filter
         return self._counting_deletes if file.deletes else None
 
-    def describe(self, file: SourceFile, source_id: str, counted: VisibleRows | None) -> ListedFile:
+    def describe(self, file: SourceFile, counted: VisibleRows | None) -> ListedFile:
         """The file as a caller is told of it, given its count if it needed one."""
         rows = counted or VisibleRows(file.record_count)
         is_settled = counted is None or self._keeps_every_row(file)
@@ -105,15 +103,10 @@ class FileListing:
             rows = rows._replace(groups=None)
         # Bytes are shared with other policies only on the strength of a pass over the data.
         derivation = self.program.keep_derivation if is_settled else None
-        scope = self.projection.digest, source_id, file.name_mapping, derivation and derivation.fingerprint
+        scope = self.projection.digest, file.id, file.name_mapping, derivation and derivation.fingerprint
         inherited = (file.first_row_id, file.sequence_number) if self.projection.id.lineage else ()
-        return ListedFile(
-            file,
-            source_id,
-            fingerprint(*scope, *inherited, rows.total, rows.digest),
-            rows,
-            is_settled and not rows.digest,
-        )
+        key = fingerprint(*scope, *inherited, rows.total, rows.digest)
+        return ListedFile(file, key, rows, is_settled and not rows.digest)
 
     def is_wanted(self, file: ListedFile) -> bool:
         """Whether it has a visible row that the caller's filter may match."""
@@ -124,9 +117,7 @@ class FileListing:
         """The file's name, its size, and its split offsets if they are known."""
         source, size = file.source, file.layout.size if file.layout else _declared_size(self.projection, file) or 0
         hint = partition_hint(source.partition[0] if source.partition else None)
-        name = FileName(
-            file.key, file.source_id, source.snapshot_id, source.sequence_number, hint, self.projection.id, size
-        )
+        name = FileName(file.key, source.id, source.snapshot_id, source.sequence_number, hint, self.projection.id, size)
         return self.names.of_file(name), size, file.layout.split_offsets if file.layout else ()
 
     def stats(self, file: ListedFile, text_length: int | None = None) -> Mapping[int, Shown]:
@@ -218,24 +209,21 @@ class Lister:
         async def count(at: int) -> None:
             file, counting = files[at], listing.counting(files[at])
             assert counting
-            source_id = file_id(listing.table.source.table, file)
-            rows = await self._counting.join(
-                (counting.scopes, source_id, file.deletes),
-                partial(self._count, counting, source_id, file, allowance.owner),
-            )
-            found[at] = listing.describe(file, source_id, rows)
+            job = partial(self._count, counting, file, allowance.owner)
+            rows = await self._counting.join((counting.scopes, file.id, file.deletes), job)
+            found[at] = listing.describe(file, rows)
 
         if uncounted := [at for at, file in enumerate(found) if file is None]:
             self._admit(allowance)
             await for_each(count, uncounted, 4 * self._workers.concurrency)
         return [file for file in found if file and listing.is_wanted(file)]
 
-    def governed(self, table: GovernedTable, projection: Projection, file: ListedFile) -> GovernedFile:
+    def task(self, table: GovernedTable, projection: Projection, file: ListedFile) -> FileTask:
         """All that is needed to serve a listed file."""
-        task = FileTask(
+        return FileTask(
+            key=file.key,
             storage=table.source.storage,
             file=file.source,
-            source_id=file.source_id,
             compiled=projection.compiled,
             rows=file.rows,
             copy_chunks=projection.copy_chunks,
@@ -243,7 +231,6 @@ class Lister:
             size=_declared_size(projection, file),
             largest_page=self._workers.largest_page,
         )
-        return GovernedFile(file.key, task)
 
     def each(self, work: Callable[[A], B], items: Collection[A]) -> list[B]:
         """Call the store for each item, many at once if it is far away. It blocks."""
@@ -258,16 +245,15 @@ class Lister:
 
     def _describe_known(self, listing: FileListing, files: Sequence[SourceFile]) -> list[ListedFile | None]:
         def describe(file: SourceFile) -> ListedFile | None:
-            source_id, counting = file_id(listing.table.source.table, file), listing.counting(file)
-            rows = self._counts.find(counting, source_id, file) if counting else None
-            return None if counting and not rows else listing.describe(file, source_id, rows)
+            rows = self._counts.find(counting, file) if (counting := listing.counting(file)) else None
+            return None if counting and not rows else listing.describe(file, rows)
 
         may_count = listing.program.keep is not None or any(file.deletes for file in files)
         return self.each(describe, files) if may_count else list(map(describe, files))
 
-    async def _count(self, counting: Counting, source_id: str, file: SourceFile, owner: Owner) -> VisibleRows:
+    async def _count(self, counting: Counting, file: SourceFile, owner: Owner) -> VisibleRows:
         size = min(8 * file.size + file.record_count, 16 * MIB * (1 + len(counting.compiled.inputs)))
-        rows = await self._workers.count(owner, partial(self._counts.count, counting, source_id, file), size)
+        rows = await self._workers.count(owner, partial(self._counts.count, counting, file), size)
         BUILDS.labels("empty").inc(not rows.total)
         return rows
 
@@ -280,9 +266,7 @@ class Lister:
         if sum(file.record_count for _, file in needed) <= limit or self._is_warmed(table):
             return
         # Another caller, or an earlier snapshot, may have paid for most of it.
-        known = self.each(
-            lambda each: self._counts.find(each[0], file_id(table.source.table, each[1]), each[1]), needed
-        )
+        known = self.each(lambda each: self._counts.find(*each), needed)
         if sum(file.record_count for (_, file), rows in zip(needed, known, strict=True) if not rows) > limit:
             raise BadRequest(
                 "Listing this table means counting more rows than iceveil does on demand (builds.max_counted_rows). "
@@ -305,12 +289,12 @@ class Lister:
         self, listing: FileListing, files: list[ListedFile], allowance: Allowance
     ) -> list[ListedFile]:
         table, owner = listing.table, allowance.owner
-        governed = {file.key: self.governed(table, listing.projection, file) for file in files}
+        tasks = {file.key: self.task(table, listing.projection, file) for file in files}
         known = await self._workers.read(
-            owner, partial(self.each, partial(self._files.find, owner=owner), governed.values())
+            owner, partial(self.each, partial(self._files.find, owner=owner), tasks.values())
         )
         # Only the figures are kept, since a layout may hold its file's bytes.
-        layouts = {key: _figures(layout) for key, layout in zip(governed, known, strict=True) if layout}
+        layouts = {key: _figures(layout) for key, layout in zip(tasks, known, strict=True) if layout}
         del known
 
         async def add(size: float, *, is_estimate: bool = False) -> None:
@@ -324,7 +308,7 @@ class Lister:
                 )
 
         async def prepare(file: ListedFile) -> None:
-            layouts[file.key] = _figures(await self._files.layout(governed[file.key], owner))
+            layouts[file.key] = _figures((await self._files.open(tasks[file.key], owner)).layout)
             await add(layouts[file.key].size)
 
         await add(sum(layout.size for layout in layouts.values()))
@@ -345,12 +329,12 @@ class Lister:
         for file in files:
             self._found.put((listing.table.id, file.key), _Found(listing.projection, file, snapshot_id))
 
-    async def find(self, table: GovernedTable, name: FileName, owner: Owner) -> GovernedFile:
+    async def find(self, table: GovernedTable, name: FileName, owner: Owner) -> FileTask:
         """The file behind a name. It is refused unless a snapshot and a schema that the reader may have give it."""
         found = self._found.get((table.id, name.key))
         if not (found and found.snapshot_id in table.snapshots and table.schema_ids.issuperset(name.projection[:2])):
             found = await self._workers.read(owner, partial(self._search, table, name))
-        return self.governed(table, found.projection, found.file)
+        return self.task(table, found.projection, found.file)
 
     def _search(self, table: GovernedTable, name: FileName) -> _Found:
         if (listing := table.memo.get(name.projection)) is None:
@@ -361,8 +345,8 @@ class Lister:
         for count in (self._counts.find, self._counts.count):
             for snapshot_id, file in _candidates(listing, name):
                 counting = listing.counting(file)
-                rows = count(counting, name.source_id, file) if counting else None
-                if (rows or not counting) and (listed := listing.describe(file, name.source_id, rows)).key == name.key:
+                rows = count(counting, file) if counting else None
+                if (rows or not counting) and (listed := listing.describe(file, rows)).key == name.key:
                     return self._found.put((table.id, name.key), _Found(listing.projection, listed, snapshot_id))
         raise NoLongerListed
 

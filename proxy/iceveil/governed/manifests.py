@@ -4,13 +4,15 @@ Each source manifest becomes one governed manifest. Under masks alone the list i
 declared length for each manifest, and a manifest is written when it is opened. Otherwise the list has to count first.
 """
 
+from asyncio import Lock
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import astuple
 from functools import cached_property, partial
 from itertools import groupby
 from typing import Any, Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 import orjson
 
@@ -27,18 +29,9 @@ from iceveil.governed.streaming import Piece
 from iceveil.governed.table import GovernedTable, project
 from iceveil.governed.version import ENCODER, Upgraded, fingerprint
 from iceveil.governed.workers import Owner, Workers
-from iceveil.memory import SizedCache
+from iceveil.memory import MIB, SizedCache
 from iceveil.opaque import without_stand_ins
-from iceveil.source import (
-    Manifest,
-    PartitionField,
-    SnapshotFiles,
-    SourceFile,
-    Unreadable,
-    bound_bytes,
-    file_id,
-    kind_of,
-)
+from iceveil.source import Manifest, PartitionField, SnapshotFiles, SourceFile, Unreadable, bound_bytes, kind_of
 from iceveil.source.storage import StorageFault
 from iceveil.store.cache import Cache
 
@@ -46,6 +39,8 @@ from iceveil.store.cache import Cache
 _BATCH_FILES = 5000
 # A parsed manifest takes about this many times its compressed length.
 _PARSED_SIZE = 20
+# Writing a longer manifest takes more time than fetching its source does.
+_LONG_MANIFEST = MIB // 2
 # If a manifest outgrows its declared length, text bounds are cut to these many characters. The last always fits.
 _TEXT_LENGTHS = (None, 16, 5)
 
@@ -67,6 +62,7 @@ class Manifests:
         self._cache, self._workers, self._lister, self._copy_chunks = cache, workers, lister, copy_chunks
         self._contents: SizedCache[Piece] = SizedCache(len, ttl=cache.held, is_bulk=True)
         self._writing: SingleFlight[Piece] = SingleFlight()
+        self._turns: WeakValueDictionary[Owner, Lock] = WeakValueDictionary()
 
     def list_name(self, table: GovernedTable, snapshot: Json, care: Care) -> str:
         """The name of a snapshot's manifest list."""
@@ -99,7 +95,9 @@ class Manifests:
             if snapshot.declared(part):
                 job = partial(snapshot.write_declared, part, name.size)
                 assert part.source
-                content = await self._workers.read(owner, job, _PARSED_SIZE * part.source.length + 2 * name.size)
+                # Side by side they would share the interpreter and all end last, with the engine idle meanwhile.
+                async with self._turns.setdefault(owner, Lock()) if name.size > _LONG_MANIFEST else nullcontext():
+                    content = await self._workers.read(owner, job, _PARSED_SIZE * part.source.length + 2 * name.size)
             else:
                 with Allowance(owner) as allowance:
                     sources = await self._workers.read(owner, partial(snapshot.sources, part))
@@ -271,9 +269,9 @@ class _Snapshot:
             return
         files = self._parent if parts[0].kind == "removed" else self.files
         assert files
-        table, kept = self.listing.table.source.table, self._rewritten if parts[0].kind == "removed" else None
+        kept = self._rewritten if parts[0].kind == "removed" else ()
         for part, (_, listed) in zip(parts, files.by_manifest([p.source for p in parts if p.source]), strict=True):
-            yield part, listed if kept is None else [file for file in listed if file_id(table, file) not in kept]
+            yield part, [file for file in listed if file.id not in kept]
 
     def sources(self, part: _Part) -> list[SourceFile]:
         """The source files of one manifest."""
@@ -311,8 +309,7 @@ class _Snapshot:
     def write_declared(self, part: _Part, size: int) -> bytes:
         """The manifest, padded to its declared length. Raises Misfit if the source's list misdescribed it."""
         listing, declared = self.listing, self.declared(part)
-        table = listing.table.source.table
-        files = [listing.describe(file, file_id(table, file), None) for file in self.sources(part)]
+        files = [listing.describe(file, None) for file in self.sources(part)]
         assert part.source and declared
         spec = listing.specs[part.source.spec_id]
         counts = _counts((self._status(part, file), file.rows.total) for file in files)
@@ -408,9 +405,9 @@ class _Snapshot:
     def _rewritten(self) -> set[str]:
         """The ids of the files in the manifests that the parent did not have."""
         assert self._parent
-        table, old = self.listing.table.source.table, {each.origin for each in self._parent.manifests}
+        old = {each.origin for each in self._parent.manifests}
         new = [each for each in self.files.manifests if each.origin not in old]
-        return {file_id(table, file) for _, files in self.files.by_manifest(new) for file in files}
+        return {file.id for _, files in self.files.by_manifest(new) for file in files}
 
 
 def _origins(manifests: Sequence[Manifest]) -> str:

@@ -109,6 +109,12 @@ class Names:
         return opened[4:]
 
 
+def names_of(table: GovernedTable) -> Names:
+    """The table's names, whose cipher is set up once for all the requests that share a decision."""
+    names: Names = table.memo.get("names") or table.memo.setdefault("names", Names(table))
+    return names
+
+
 def partition_hint(value: Value) -> bytes:
     """Eight bytes that sort as the value does, as far as they go."""
     if isinstance(value, int):

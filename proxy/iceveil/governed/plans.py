@@ -112,8 +112,8 @@ class ScanPlanner:
     ) -> _Plan:
         async def publish(file: ListedFile) -> None:
             name, size, _ = listing.place(file)
-            governed = self._lister.governed(listing.table, listing.projection, file)
-            await self._files.publish(governed, owner, f"copies/{listing.table.id}/{name}", size)
+            task = self._lister.task(listing.table, listing.projection, file)
+            await self._files.publish(task, owner, f"copies/{listing.table.id}/{name}", size)
 
         sources = await self._workers.read(owner, partial(_source_files, listing, snapshot_id, after))
         with Allowance(owner) as allowance:

@@ -21,7 +21,7 @@ from iceveil.governed.layout import Care, Layout, Misfit
 from iceveil.governed.listing import Allowance, ListedFile, Lister, NoLongerListed
 from iceveil.governed.manifests import Manifests
 from iceveil.governed.metadata import governed_metadata
-from iceveil.governed.names import METADATA, TOMBSTONE, FileName, ListName, Names
+from iceveil.governed.names import METADATA, TOMBSTONE, FileName, ListName, names_of
 from iceveil.governed.pass_through import SourceObjects
 from iceveil.governed.plans import PlanPage, ScanPlanner
 from iceveil.governed.scans import Scan
@@ -135,7 +135,7 @@ class GovernedTables:
             current = await self._stored_metadata(table, owner)
             stored = partial(self._cache.get, _metadata_record(table, name))
             content = current.content if current.name == name else await self._workers.read(owner, stored)
-        elif isinstance(sealed := Names(table).parse(name), FileName):
+        elif isinstance(sealed := names_of(table).parse(name), FileName):
             return await self._open_file(table, sealed, owner, etag)
         elif sealed:
             async with self._marking(table, owner):
@@ -147,10 +147,11 @@ class GovernedTables:
 
         async def read(start: int, end: int) -> AsyncGenerator[Piece]:
             async with self._marking(table, owner):
-                layouts[:] = [await self._files.layout(file, owner)]
-                if layouts[0].size != name.size:
+                opened = await self._files.open(file, owner)
+                if opened.layout.size != name.size:
                     raise NoLongerListed
-                async with aclosing(await self._files.read(file, owner, start, end)) as pieces:
+                layouts[:] = [opened.layout]
+                async with aclosing(self._files.read(file, opened, owner, range(start, end))) as pieces:
                     async for piece in pieces:
                         yield piece
 
@@ -230,7 +231,7 @@ class GovernedTables:
             files = await self._lister.counted(listed.listing, sources, allowance)
 
         async def store(file: ListedFile) -> None:
-            sizes.append(await self._files.warm(self._lister.governed(table, listed.listing.projection, file), owner))
+            sizes.append(await self._files.warm(self._lister.task(table, listed.listing.projection, file), owner))
             progress(len(sizes), len(files))
 
         progress(0, len(files))

@@ -13,10 +13,10 @@ from iceveil.parquet import format as parquet
 from iceveil.parquet.thrift import Record
 from iceveil.source import ColumnStats, bound_bytes
 from iceveil.source.partitions import FLOATS
+from iceveil.source.statistics import TEXT
 
 # Longer than the 16 that Iceberg's writers keep, so that a governed bound is as tight as its source's.
 BOUND_LENGTH = 64
-TEXT = ("string", "binary", "fixed")
 
 _LONGEST_IN_FOOTER = 4096
 _PLAIN = {parquet.BOOLEAN: "?", parquet.INT32: "<i", parquet.INT64: "<q", parquet.FLOAT: "<f", parquet.DOUBLE: "<d"}

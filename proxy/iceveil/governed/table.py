@@ -116,7 +116,7 @@ def project(
 ) -> Projection:
     """These visible and lineage columns, or all of them, for readers of a snapshot's schema or the current one."""
     visible = columns_of(table.source.table, table.redaction, as_of)
-    wanted = None if column_ids is None else frozenset(column_ids)
+    wanted = frozenset([*visible.top_level, *table.lineage.columns.field_ids] if column_ids is None else column_ids)
     key = table.id, visible.digest, wanted, care, copy_chunks, table.lineage
     return _projections.load(key, lambda: _make(table, as_of, wanted, care, copy_chunks))
 
@@ -139,19 +139,17 @@ def _visible_fields(table: GovernedTable, as_of: int | None) -> list[NestedField
     return [column for column in file_schema(table.source.table, as_of).fields if column.field_id in visible]
 
 
-def _make(
-    table: GovernedTable, as_of: int | None, wanted: frozenset[int] | None, care: Care, copy_chunks: bool
-) -> Projection:
+def _make(table: GovernedTable, as_of: int | None, wanted: frozenset[int], care: Care, copy_chunks: bool) -> Projection:
     source, redaction = table.source.table, table.redaction
     if not (visible := _visible_fields(table, as_of)):
         raise Refusal(f"Every column of this table is hidden by {', '.join(redaction.policy_names)}")
     fields = visible
-    if wanted is not None and len(visible) <= _MOST_SELECTABLE:
+    if len(visible) <= _MOST_SELECTABLE:
         # A row count reads no column, but a Parquet file needs one.
         fields = [column for column in visible if column.field_id in wanted] or [min(visible, key=_cost)]
     ids = {column.field_id for column in fields}
     chosen = 0 if fields == visible else sum(1 << at for at, column in enumerate(visible) if column.field_id in ids)
-    held = table.lineage.columns & (Columns.BOTH if wanted is None else Columns.among(wanted))
+    held = table.lineage.columns & Columns.among(wanted)
     lineage = replace(table.lineage, columns=held) if held else NO_LINEAGE
     every_column, compiled = file_schema(source, as_of), compile_policy(redaction, Schema(*fields), lineage)
     rule = size_rule(compiled) if care < Care.AHEAD else None

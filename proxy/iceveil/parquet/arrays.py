@@ -24,7 +24,7 @@ def conform(array: pa.Array, field: pa.Field, absent: pa.Array | None = None) ->
         return pa.StructArray.from_arrays(children, fields=list(target), mask=mask)
     if pa.types.is_nested(target):
         return _conform_repeated(array, target, mask)
-    array = array.cast(target)
+    array = array if array.type == target else array.cast(target)
     if nulls is not None and not field.nullable:
         return pa.Array.from_buffers(target, len(array), [None, *array.buffers()[1:]], 0, array.offset)
     return array

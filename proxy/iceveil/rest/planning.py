@@ -204,11 +204,10 @@ async def _page(call: RestRequest, permit: ReadPermit, scan: Scan, index: int) -
     size = max(1, min(_PAGE_FILES, _PAGE_FILTER_BYTES // len(json.dumps(scan.filter))))
     span = slice(index * size, (index + 1) * size)
     if isinstance(permit, DirectAccess | PassThrough):
-        source = permit.source()
-        sources = await asyncio.to_thread(_source_files, source, scan)
+        sources = await asyncio.to_thread(_source_files, permit.source(), scan)
         needs_copy = is_pyiceberg(call.request) and not await asyncio.to_thread(pyiceberg_can_plan, sources)
         if isinstance(permit, DirectAccess) or not needs_copy:
-            return await asyncio.to_thread(_source_page, source, sources, span)
+            return await asyncio.to_thread(_source_page, sources, span)
         # It goes on with the keys that came with the table, and those open governed files too.
         permit = permit.as_governed()
     files, total, digest = await permit.plan(scan, span)
@@ -222,9 +221,9 @@ def _source_files(source: Source, scan: Scan) -> list[SourceFile]:
     return list_files(source, scan.snapshot_to_list, schema, query=query)
 
 
-def _source_page(source: Source, files: list[SourceFile], span: slice) -> _Page:
+def _source_page(files: list[SourceFile], span: slice) -> _Page:
     digest = hashlib.sha256(orjson.dumps([file.path for file in files])).hexdigest()[:32]
-    return _Page(rest_scan_tasks(source, files[span]), -(-len(files) // (span.stop - span.start)), digest)
+    return _Page(rest_scan_tasks(files[span]), -(-len(files) // (span.stop - span.start)), digest)
 
 
 async def _completed(call: RestRequest, permit: ReadPermit, plan_id: str, first: _Page, scan: Scan) -> Json:

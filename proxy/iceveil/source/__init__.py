@@ -1,10 +1,10 @@
 """Reads a table's own files exactly: manifests, deletes and data. Everything here blocks."""
 
 from iceveil.source.deletes import deleted_rows
-from iceveil.source.errors import Unreadable, reading
-from iceveil.source.files import DeleteFile, ManifestOrigin, Source, SourceFile, Storage
+from iceveil.source.errors import Unreadable
+from iceveil.source.files import Source, SourceFile, Storage
 from iceveil.source.filters import Pruner
-from iceveil.source.listing import SnapshotFiles, file_id, list_appended, list_files, read_table
+from iceveil.source.listing import SnapshotFiles, list_appended, list_files, read_table
 from iceveil.source.manifests import Manifest
 from iceveil.source.partitions import PartitionField, Specs, Value
 from iceveil.source.rows import read_file
@@ -15,9 +15,7 @@ from iceveil.source.storage import storage_for
 
 __all__ = [
     "ColumnStats",
-    "DeleteFile",
     "Manifest",
-    "ManifestOrigin",
     "PartitionField",
     "Pruner",
     "SnapshotFiles",
@@ -32,7 +30,6 @@ __all__ = [
     "check_readable",
     "columns_of",
     "deleted_rows",
-    "file_id",
     "file_schema",
     "file_statistics",
     "json_value",
@@ -42,7 +39,6 @@ __all__ = [
     "parse_schema",
     "read_file",
     "read_table",
-    "reading",
     "resolve_snapshot",
     "rest_scan_tasks",
     "storage_for",

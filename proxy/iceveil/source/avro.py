@@ -27,6 +27,7 @@ _PAIR_SHAPES: dict[tuple[str, ...], bytes] = {
     ("key", "int", "value", "bytes"): b"%b(?:%b)" % (_NUMBER, _SHORT_BYTES),
 }
 _MOST_PAIRS = 100_000
+_IS_PRESENT = {0: False, 2: True}
 
 _Read = Callable[[bytes, int], tuple[Any, int]]
 
@@ -119,7 +120,7 @@ def _reader(schema: Any) -> _Read:
         return partial(_read_union, dict(enumerate(map(_reader, schema))))
     kind = _type_of(schema)
     if kind == "record":
-        return partial(_read_record, [(field["name"], _reader(field["type"])) for field in schema["fields"]])
+        return partial(_read_record, [(field["name"], *_field_reader(field["type"])) for field in schema["fields"]])
     if kind == "array":
         fields = schema["items"].get("fields", ()) if isinstance(schema["items"], dict) else ()
         shape = tuple(str(part) for field in fields for part in (field["name"], _type_of(field["type"])))
@@ -143,10 +144,19 @@ def _read_union(options: Mapping[int, _Read], data: bytes, position: int) -> tup
     return options[data[position] >> 1](data, position + 1)
 
 
-def _read_record(fields: Sequence[tuple[str, _Read]], data: bytes, position: int) -> tuple[Any, int]:
+def _field_reader(schema: Any) -> tuple[bool, _Read]:
+    """Whether it is the usual union of null and one type, which most fields are, and its reader or that type's."""
+    is_optional = isinstance(schema, list) and len(schema) == 2 and schema[0] == "null"
+    return is_optional, _reader(schema[1] if is_optional else schema)
+
+
+def _read_record(fields: Sequence[tuple[str, bool, _Read]], data: bytes, position: int) -> tuple[Any, int]:
     record = {}
-    for name, read in fields:
-        record[name], position = read(data, position)
+    for name, is_optional, read in fields:
+        if not is_optional or _IS_PRESENT[data[position]]:
+            record[name], position = read(data, position + is_optional)
+        else:
+            record[name], position = None, position + 1
     return record, position
 
 

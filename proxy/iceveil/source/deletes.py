@@ -5,6 +5,7 @@ import zlib
 from array import array
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import replace
 from itertools import groupby, takewhile
 
 import orjson
@@ -19,9 +20,8 @@ from pyroaring import AbstractBitMap, BitMap, BitMap64, FrozenBitMap
 from iceveil.api import Json, Table
 from iceveil.memory import SizedCache
 from iceveil.source.errors import Unreadable, reading
-from iceveil.source.files import DeleteFile, SourceFile, Storage
-from iceveil.source.manifests import Manifest, ManifestEntry
-from iceveil.source.partitions import FLOATS, Specs, after_prefix, is_unpartitioned
+from iceveil.source.files import SourceFile, Storage
+from iceveil.source.partitions import FLOATS, after_prefix, is_unpartitioned
 from iceveil.source.rows import read_delete_file, read_file
 from iceveil.source.schemas import arrow_schema, select_ids
 from iceveil.source.statistics import PrimitiveColumn, columns_of, file_statistics
@@ -38,97 +38,65 @@ class DeleteIndex:
     Statistics never rule a delete out, since a wrong bound would bring a deleted row back.
     """
 
-    def __init__(self, table: Table, snapshot: Json, manifests: Iterable[tuple[Manifest, list[ManifestEntry]]]) -> None:
+    def __init__(self, table: Table, snapshot: Json, files: Iterable[SourceFile]) -> None:
         self._table, self._snapshot = table, snapshot
-        self._key_schemas: dict[tuple[int, ...], tuple[Schema, tuple[PrimitiveColumn, ...]]] = {}
-        self._by_path: dict[str, list[DeleteFile]] = defaultdict(list)
+        self._key_schemas: dict[tuple[int, ...], Schema] = {}
+        self._by_path: dict[str, list[SourceFile]] = defaultdict(list)
         # By length first. Equal bounds are as a rule a whole path, but a writer may have cut both short.
-        self._by_prefix: dict[int, dict[bytes, list[DeleteFile]]] = {}
-        self._by_partition: dict[Hashable, list[DeleteFile]] = defaultdict(list)
+        self._by_prefix: dict[int, dict[bytes, list[SourceFile]]] = {}
+        self._by_partition: dict[Hashable, list[SourceFile]] = defaultdict(list)
         # By partition, where None is every partition.
-        self._equality: dict[Hashable, list[DeleteFile]] = defaultdict(list)
-        self.size, specs = 0, Specs(table)
-        for manifest, entries in manifests:
-            self.size += 700 * len(entries)
-            for entry in entries:
-                if entry.content == DataFileContent.EQUALITY_DELETES:
-                    self._add_equality(manifest.spec_id, entry, is_unpartitioned(specs[manifest.spec_id]))
-                else:
-                    self._add_positions(manifest.spec_id, entry)
+        self._equality: dict[Hashable, list[SourceFile]] = defaultdict(list)
+        self.size = 0
+        for file in files:
+            self.size += 1500
+            if file.content == DataFileContent.EQUALITY_DELETES:
+                self._add_equality(file)
+            else:
+                self._add_positions(file)
 
-    def deletes_of(self, spec_id: int, data: ManifestEntry) -> tuple[DeleteFile, ...]:
+    def deletes_of(self, data: SourceFile) -> tuple[SourceFile, ...]:
         """The delete files that may apply to a data file, by sequence number, partition and path."""
-        if not (self._by_path or self._by_prefix or self._by_partition or self._equality):
-            return ()
-        partition = _partition_key(spec_id, data)
-        return (*self._positions_of(partition, data), *self._equality_of(partition, data))
-
-    def _add_positions(self, spec_id: int, entry: ManifestEntry) -> None:
-        file = _delete_file(spec_id, entry, None)
-        paths = file_statistics(entry, [_FILE_PATH])[FILE_PATH_ID]
-        if entry.referenced_data_file is not None:
-            self._by_path[entry.referenced_data_file].append(file)
-        elif entry.format == FileFormat.PUFFIN:
-            raise Unreadable("a deletion vector does not name its data file")
-        elif paths.lower is not None and paths.upper == after_prefix(paths.lower) and len(paths.lower) > _SHORT_PATH:
-            self._by_prefix.setdefault(len(paths.lower), {}).setdefault(paths.lower, []).append(file)
-        else:
-            self._by_partition[_partition_key(spec_id, entry)].append(file)
-
-    def _add_equality(self, spec_id: int, entry: ManifestEntry, is_global: bool) -> None:
-        if entry.equality_ids not in self._key_schemas:
-            schema = select_ids(self._table, self._snapshot, entry.equality_ids)
-            self._key_schemas[entry.equality_ids] = schema, columns_of(schema)
-        schema, keys = self._key_schemas[entry.equality_ids]
-        if not keys or len(keys) != len(set(entry.equality_ids)):
-            raise Unreadable("an equality delete compares a column that is not primitive, or that no schema has")
-        self._equality[None if is_global else _partition_key(spec_id, entry)].append(
-            _delete_file(spec_id, entry, schema)
-        )
-
-    def _positions_of(self, partition: Hashable, data: ManifestEntry) -> list[DeleteFile]:
-        path = data.path.encode()
+        partition, path = _partition_key(data), data.path.encode()
         shared = list(self._by_partition.get(partition, ()))
         shared += [file for length, by_prefix in self._by_prefix.items() for file in by_prefix.get(path[:length], ())]
         files = [f for f in (*self._by_path.get(data.path, ()), *shared) if f.sequence_number >= data.sequence_number]
         vectors = [file for file in files if file.format == FileFormat.PUFFIN]
         if len(vectors) > 1:
             raise Unreadable("a data file has two deletion vectors")
+        by_keys = (*self._equality.get(None, ()), *self._equality.get(partition, ()))
         # A vector includes every position that was deleted before it.
-        return vectors or files
+        return (*(vectors or files), *(file for file in by_keys if file.sequence_number > data.sequence_number))
 
-    def _equality_of(self, partition: Hashable, data: ManifestEntry) -> Iterable[DeleteFile]:
-        files = (*self._equality.get(None, ()), *self._equality.get(partition, ()))
-        return (file for file in files if file.sequence_number > data.sequence_number)
+    def _add_positions(self, file: SourceFile) -> None:
+        paths = file_statistics(file, [_FILE_PATH])[FILE_PATH_ID]
+        if file.referenced_data_file is not None:
+            self._by_path[file.referenced_data_file].append(file)
+        elif file.format == FileFormat.PUFFIN:
+            raise Unreadable("a deletion vector does not name its data file")
+        elif paths.lower is not None and paths.upper == after_prefix(paths.lower) and len(paths.lower) > _SHORT_PATH:
+            self._by_prefix.setdefault(len(paths.lower), {}).setdefault(paths.lower, []).append(file)
+        else:
+            self._by_partition[_partition_key(file)].append(file)
+
+    def _add_equality(self, file: SourceFile) -> None:
+        if (schema := self._key_schemas.get(ids := file.equality_ids)) is None:
+            schema = self._key_schemas[ids] = select_ids(self._table, self._snapshot, ids)
+            if not ids or len(columns_of(schema)) != len(set(ids)):
+                raise Unreadable("an equality delete compares a column that is not primitive, or that no schema has")
+        partition = None if is_unpartitioned(file.spec) else _partition_key(file)
+        self._equality[partition].append(replace(file, key_schema=schema))
 
 
-def _partition_key(spec_id: int, entry: ManifestEntry) -> Hashable:
+def _partition_key(file: SourceFile) -> Hashable:
     # As in Iceberg, NaN equals itself and -0.0 is not 0.0.
-    return spec_id, *(value.hex() if isinstance(value, float) else value for value in entry.partition)
-
-
-def _delete_file(spec_id: int, entry: ManifestEntry, key_schema: Schema | None) -> DeleteFile:
-    return DeleteFile(
-        path=entry.path,
-        format=entry.format,
-        size=entry.size,
-        record_count=entry.record_count,
-        sequence_number=entry.sequence_number,
-        spec_id=spec_id,
-        partition=entry.partition,
-        content=entry.content,
-        equality_ids=() if key_schema is None else entry.equality_ids,
-        key_schema=key_schema,
-        referenced_data_file=entry.referenced_data_file,
-        content_offset=entry.content_offset,
-        content_size=entry.content_size,
-    )
+    return file.spec_id, *(value.hex() if isinstance(value, float) else value for value in file.partition)
 
 
 _NONE = FrozenBitMap()
 _RESULTS_PER_FILE = 3
 
-Result = tuple[frozenset[DeleteFile], FrozenBitMap]
+Result = tuple[frozenset[SourceFile], FrozenBitMap]
 _results: SizedCache[tuple[Result, ...]] = SizedCache(
     lambda results: sum(300 * len(applied) + bitmap_bytes(rows) for applied, rows in results)
 )
@@ -152,7 +120,7 @@ def deleted_rows(storage: Storage, file: SourceFile) -> FrozenBitMap:
     return rows
 
 
-def _apply(storage: Storage, file: SourceFile, deletes: list[DeleteFile]) -> BitMap:
+def _apply(storage: Storage, file: SourceFile, deletes: list[SourceFile]) -> BitMap:
     rows = BitMap()
     for _, group in groupby(sorted(deletes, key=lambda d: d.equality_ids), key=lambda d: d.equality_ids):
         alike = list(group)
@@ -183,13 +151,14 @@ _by_data_file: SizedCache[dict[str, BitMap]] = SizedCache(
 )
 
 
-def deleted_positions(storage: Storage, file: SourceFile, delete: DeleteFile) -> BitMap:
+def deleted_positions(storage: Storage, file: SourceFile, delete: SourceFile) -> BitMap:
     """The positions in a data file that one delete file names. The bitmap is shared: never change it."""
     if delete.format == FileFormat.PUFFIN:
         with reading("deletion vector", delete.path):
             return _read_vector(storage, delete)
-    key = (file.table_uuid, storage.locations, delete)
-    return _by_data_file.load(key, lambda: _read_positions(storage, delete)).get(file.path, BitMap())
+    return _by_data_file.load((storage.locations, delete), lambda: _read_positions(storage, delete)).get(
+        file.path, BitMap()
+    )
 
 
 def bitmap_of(positions: pl.Series) -> BitMap:
@@ -201,7 +170,7 @@ def bitmap_of(positions: pl.Series) -> BitMap:
     return BitMap(numbers)
 
 
-def _read_positions(storage: Storage, delete: DeleteFile) -> dict[str, BitMap]:
+def _read_positions(storage: Storage, delete: SourceFile) -> dict[str, BitMap]:
     bitmaps: dict[str, BitMap] = defaultdict(BitMap)
     for table in read_delete_file(storage, delete, _SCHEMA, _NAME_MAPPING):
         frame = pl.DataFrame(table).filter(pl.col("pos").is_between(0, MAX_ROWS - 1))
@@ -210,7 +179,7 @@ def _read_positions(storage: Storage, delete: DeleteFile) -> dict[str, BitMap]:
     return dict(bitmaps)
 
 
-def _read_vector(storage: Storage, delete: DeleteFile) -> BitMap:
+def _read_vector(storage: Storage, delete: SourceFile) -> BitMap:
     """Fetches the one blob, where PyIceberg would fetch the whole Puffin file and check nothing."""
     if delete.content_offset is None or delete.content_size is None:
         raise Unreadable("a deletion vector has no place in its Puffin file")
@@ -228,10 +197,10 @@ def _read_vector(storage: Storage, delete: DeleteFile) -> BitMap:
 _deleted_keys: SizedCache[pl.DataFrame] = SizedCache(lambda frame: int(frame.estimated_size()))
 
 
-def matching_rows(storage: Storage, file: SourceFile, deletes: Sequence[DeleteFile], schema: Schema) -> BitMap:
+def matching_rows(storage: Storage, file: SourceFile, deletes: Sequence[SourceFile], schema: Schema) -> BitMap:
     """The positions whose key is in one of these delete files, which all compare the columns of `schema`."""
     keys = columns_of(schema)
-    deleted = pl.concat(_keys_in(storage, file, delete, schema) for delete in deletes)
+    deleted = pl.concat(_keys_in(storage, delete, schema) for delete in deletes)
     positions = BitMap()
     if deleted.is_empty():
         return positions
@@ -247,14 +216,14 @@ def matching_rows(storage: Storage, file: SourceFile, deletes: Sequence[DeleteFi
     return positions
 
 
-def _keys_in(storage: Storage, file: SourceFile, delete: DeleteFile, schema: Schema) -> pl.DataFrame:
+def _keys_in(storage: Storage, delete: SourceFile, schema: Schema) -> pl.DataFrame:
     keys = columns_of(schema)
 
     def read() -> pl.DataFrame:
-        tables = [arrow_schema(schema).empty_table(), *read_delete_file(storage, delete, schema, file.name_mapping)]
+        tables = [arrow_schema(schema).empty_table(), *read_delete_file(storage, delete, schema, delete.name_mapping)]
         return _key_frame(pa.concat_tables(tables), keys)
 
-    return _deleted_keys.load((file.table_uuid, storage.locations, file.name_mapping, delete, keys), read)
+    return _deleted_keys.load((storage.locations, delete, keys), read)
 
 
 def _key_frame(table: pa.Table, keys: Sequence[PrimitiveColumn]) -> pl.DataFrame:

@@ -1,14 +1,19 @@
 """The values that describe a table's own files. All of them can be pickled."""
 
 from dataclasses import dataclass, field
+from sys import getsizeof
+from typing import Any
 
 from pyiceberg.manifest import DataFileContent, FileFormat, ManifestEntryStatus
 from pyiceberg.schema import Schema
 
-from iceveil.api import Table
+from iceveil.api import Json, Table
+from iceveil.source.avro import Pairs
 from iceveil.source.partitions import Spec, Value
-from iceveil.source.statistics import RecordedStats
 from iceveil.source.storage import Storage as Storage
+
+_MAPS: dict[str, Any] = dict.fromkeys(("value_counts", "null_value_counts", "nan_value_counts"), Pairs.counts)
+_MAPS |= dict.fromkeys(("lower_bounds", "upper_bounds"), Pairs.bounds)
 
 
 @dataclass(frozen=True)
@@ -29,51 +34,70 @@ class ManifestOrigin:
     min_sequence_number: int
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class ContentFile:
-    """What data files and delete files have in common."""
+class RecordedStats:
+    """What a manifest entry claims, mostly still encoded. Only `statistics`, which knows what to believe, reads it."""
 
+    __slots__ = ("_maps", "pruned_by")
+
+    def __init__(self, data_file: Json) -> None:
+        self._maps = [each if isinstance(each, Pairs) else _as_dict(each) for each in map(data_file.get, _MAPS)]
+        self.pruned_by: dict[Any, Any] | None = None
+        """The trusted statistics of the last few columns that filters asked about."""
+
+    @property
+    def size(self) -> int:
+        """Roughly the room that it takes."""
+        held = [
+            len(m) if isinstance(m, Pairs) else sum(100 + getsizeof(v) for v in m.values()) for m in self._maps if m
+        ]
+        return 400 + sum(held)
+
+    def claims(self) -> list[dict[int, Any]]:
+        """The counts of values, nulls and NaNs, and the lower and upper bounds, each by field id."""
+        maps = zip(_MAPS.values(), self._maps, strict=True)
+        return [decode(each) if isinstance(each, Pairs) else each or {} for decode, each in maps]
+
+
+def _as_dict(pairs: list[Json] | None) -> dict[int, Any] | None:
+    return {pair["key"]: value for pair in pairs if (value := pair["value"]) is not None} if pairs else None
+
+
+@dataclass(frozen=True, slots=True)
+class SourceFile:
+    """A live data file or delete file, with all that is needed to read it. Rewriting its manifest leaves it equal."""
+
+    id: str
+    """32 hex digits that stand for it."""
+    table_uuid: str
+    content: DataFileContent
     path: str
     format: FileFormat
     size: int
     record_count: int
-    sequence_number: int
-    spec_id: int = 0
-    partition: tuple[Value, ...] = field(default=(), repr=False)
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class DeleteFile(ContentFile):
-    """A position delete file, deletion vector or equality delete file."""
-
-    content: DataFileContent
-    equality_ids: tuple[int, ...] = ()
-    key_schema: Schema | None = field(default=None, compare=False, repr=False)
-    """The equality columns, dropped ones too, and the structs that hold them."""
-    referenced_data_file: str | None = None
-    content_offset: int | None = None
-    """With `content_size`, where a deletion vector lies in its Puffin file."""
-    content_size: int | None = None
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class SourceFile(ContentFile):
-    """A live data file of one snapshot, with all that is needed to read it."""
-
-    table_uuid: str
-    status: ManifestEntryStatus
     snapshot_id: int
+    sequence_number: int
     file_sequence_number: int | None
     """None where an early v2 writer did not record it."""
-    manifest: ManifestOrigin
-    deletes: tuple[DeleteFile, ...] = ()
-    spec: Spec = field(default=(), repr=False)
-    name_mapping: str | None = field(default=None, repr=False)
+    first_row_id: int | None
+    split_offsets: tuple[int, ...]
+    spec_id: int
+    spec: Spec = field(compare=False, repr=False)
+    partition: tuple[Value, ...] = field(repr=False)
+    name_mapping: str | None = field(repr=False)
     """The table's name mapping, as JSON."""
+    manifest: ManifestOrigin = field(compare=False, repr=False)
+    status: ManifestEntryStatus = field(compare=False, repr=False)
     recorded: RecordedStats = field(compare=False, repr=False)
     """Read it through `file_statistics`."""
-    split_offsets: tuple[int, ...] = ()
-    first_row_id: int | None = None
+    equality_ids: tuple[int, ...]
+    referenced_data_file: str | None
+    content_offset: int | None
+    """With `content_size`, where a deletion vector lies in its Puffin file."""
+    content_size: int | None
+    key_schema: Schema | None = field(default=None, compare=False, repr=False)
+    """An equality delete's columns, dropped ones too, and the structs that hold them."""
+    deletes: tuple["SourceFile", ...] = ()
+    """Those that may apply to a data file in one snapshot."""
 
     @property
     def constants(self) -> dict[int, Value]:

@@ -21,7 +21,8 @@ from pyiceberg.transforms import BucketTransform
 from pyiceberg.types import DecimalType, NestedField
 from pyiceberg.utils.decimal import decimal_to_unscaled, unscaled_to_decimal
 
-from iceveil.source.manifests import Manifest, ManifestEntry
+from iceveil.source.files import SourceFile
+from iceveil.source.manifests import Manifest
 from iceveil.source.partitions import (
     FLOATS,
     PartitionField,
@@ -35,7 +36,6 @@ from iceveil.source.partitions import (
 from iceveil.source.schemas import kind_of, struct_fields
 from iceveil.source.statistics import (
     ColumnStats,
-    ListedFile,
     PrimitiveColumn,
     columns_of,
     pruning_statistics,
@@ -215,10 +215,12 @@ class Pruner:
         self._policy = bind_filter(may_keep, schema)
         self._filter: BoundFilter = Junction(True, (self._policy, query))
         self._manifest_tests: dict[int, Test[Manifest]] = {}
-        self._entry_tests: dict[int, Test[ManifestEntry]] = {}
+        self._file_tests: dict[int, Test[SourceFile]] = {}
 
     def keeps_manifest(self, manifest: Manifest) -> bool:
-        """Whether the manifest's partition summaries allow a match."""
+        """Whether it lists data files, and its partition summaries allow a match."""
+        if manifest.holds_deletes:
+            return False
         spec = self._specs[manifest.spec_id]
         if manifest.spec_id not in self._manifest_tests:
             # A file may overrun a day or a range, and only its own bounds tell. Unlike a query, a policy must find it.
@@ -228,20 +230,20 @@ class Pruner:
             self._manifest_tests[manifest.spec_id] = lambda each: policy(each) and query(each)
         return len(manifest.summaries) != len(spec) or self._manifest_tests[manifest.spec_id](manifest)
 
-    def entry_test(self, spec_id: int) -> Test[ManifestEntry]:
-        """Tells whether a file's partition and statistics allow a match."""
-        if spec_id not in self._entry_tests:
-            spec = self._specs[spec_id]
-            self._entry_tests[spec_id] = _join(
-                self._filter, lambda predicate: _entry_test(predicate, spec, self._columns[predicate.field.field_id])
+    def keeps_file(self, file: SourceFile) -> bool:
+        """Whether a file's partition and statistics allow a match."""
+        if file.spec_id not in self._file_tests:
+            self._file_tests[file.spec_id] = _join(
+                self._filter,
+                lambda predicate: _file_test(predicate, file.spec, self._columns[predicate.field.field_id]),
             )
-        return self._entry_tests[spec_id]
+        return self._file_tests[file.spec_id](file)
 
-    def partition_test(self, spec_id: int, positions: Collection[int]) -> Test[ListedFile]:
+    def partition_test(self, spec_id: int, positions: Collection[int]) -> Test[SourceFile]:
         """Tells whether a file's partition values at these positions allow a match, whatever its statistics say."""
         spec = self._specs[spec_id]
 
-        def test_of(predicate: Predicate[NestedField]) -> Test[ListedFile]:
+        def test_of(predicate: Predicate[NestedField]) -> Test[SourceFile]:
             tests = [(at, test) for at, test in _partition_tests(predicate, spec) if at in positions]
             return lambda file: all(test(value_range(file.partition[at])) for at, test in tests)
 
@@ -275,19 +277,19 @@ def _manifest_test(predicate: Predicate[NestedField], spec: Spec) -> Test[Manife
     return lambda manifest: all(test(manifest.summaries[at].range(stored)) for at, stored, test in tests)
 
 
-def _entry_test(predicate: Predicate[NestedField], spec: Spec, column: PrimitiveColumn) -> Test[ManifestEntry]:
+def _file_test(predicate: Predicate[NestedField], spec: Spec, column: PrimitiveColumn) -> Test[SourceFile]:
     tests = _partition_tests(predicate, spec)
 
-    def test_entry(entry: ManifestEntry) -> bool:
-        stats = pruning_statistics(entry, column)
+    def test_file(file: SourceFile) -> bool:
+        stats = pruning_statistics(file, column)
         if not stats.fits_partition:
             return True
         for at, test in tests:
-            if not test(value_range(entry.partition[at])):
+            if not test(value_range(file.partition[at])):
                 return False
-        return may_hold(predicate, stats.range(entry.record_count))
+        return may_hold(predicate, stats.range(file.record_count))
 
-    return test_entry
+    return test_file
 
 
 def _partition_tests(predicate: Predicate[NestedField], spec: Spec) -> list[tuple[int, Test[Range]]]:

@@ -1,10 +1,11 @@
 """Parses manifest lists and manifests, and keeps the parsed ones."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+import hashlib
+import sys
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate, groupby
-from sys import getsizeof
 from typing import Any, NamedTuple
 
 from pyiceberg.manifest import (
@@ -20,9 +21,9 @@ from iceveil.api import Json
 from iceveil.memory import MIB, SizedCache
 from iceveil.source.avro import AvroFile, without_null
 from iceveil.source.errors import Unreadable, reading
-from iceveil.source.files import ManifestOrigin, Source
-from iceveil.source.partitions import Spec, Specs, Value, partition_decoder
-from iceveil.source.statistics import RecordedStats, Summary
+from iceveil.source.files import ManifestOrigin, RecordedStats, Source, SourceFile
+from iceveil.source.partitions import Spec, Specs, partition_decoder
+from iceveil.source.statistics import Summary
 from iceveil.source.storage.locations import Locations, confine
 
 _PARALLEL_READS = 32
@@ -61,45 +62,22 @@ class Manifest:
     summaries: tuple[Summary, ...]
 
 
-class ManifestEntry(NamedTuple):
-    """A live file of a manifest, with what it inherits from the manifest list filled in."""
-
-    status: ManifestEntryStatus
-    snapshot_id: int
-    sequence_number: int
-    file_sequence_number: int | None
-    content: DataFileContent
-    path: str
-    format: FileFormat
-    size: int
-    record_count: int
-    spec: Spec
-    partition: tuple[Value, ...]
-    recorded: RecordedStats
-    split_offsets: tuple[int, ...]
-    first_row_id: int | None
-    equality_ids: tuple[int, ...]
-    referenced_data_file: str | None
-    content_offset: int | None
-    content_size: int | None
-
-
 def _list_bytes(manifests: list[Manifest]) -> int:
     bounds = (bound for manifest in manifests for s in manifest.summaries for bound in (s.lower, s.upper))
     return sum(500 + len(manifest.origin.path) for manifest in manifests) + sum(90 + len(b) for b in bounds)
 
 
-def entries_bytes(entries: Collection[ManifestEntry]) -> int:
+def entries_bytes(entries: Collection[SourceFile]) -> int:
     """Roughly the room that these take."""
     own = sum(
-        450 + len(e.path) + 40 * len(e.split_offsets) + sum(map(getsizeof, (*e.partition, e.referenced_data_file)))
+        570 + len(e.path) + 40 * len(e.split_offsets) + sum(map(sys.getsizeof, (*e.partition, e.referenced_data_file)))
         for e in entries
     )
     return own + sum(entry.recorded.size for entry in entries)
 
 
 _lists = SizedCache(_list_bytes)
-_entries: SizedCache[list[ManifestEntry]] = SizedCache(entries_bytes)
+_entries: SizedCache[list[SourceFile]] = SizedCache(entries_bytes)
 
 
 def read_manifest_list(source: Source, snapshot: Json) -> list[Manifest]:
@@ -109,18 +87,18 @@ def read_manifest_list(source: Source, snapshot: Json) -> list[Manifest]:
     if not (path := snapshot.get("manifest-list")):
         raise Unreadable("a snapshot without a manifest list is not supported")
     with reading("manifest list", path):
-        key = (_scope(source), path, snapshot["snapshot-id"])
+        key = (scope_of(source), path, snapshot["snapshot-id"])
         return _lists.load(key, lambda: _parse_list(source, path, snapshot))
 
 
-def read_manifests(source: Source, manifests: Sequence[Manifest]) -> Iterator[tuple[Manifest, list[ManifestEntry]]]:
+def read_manifests(source: Source, manifests: Sequence[Manifest]) -> Iterator[tuple[Manifest, list[SourceFile]]]:
     """The live entries of each manifest. Every path in them lies under the table's locations."""
-    scope, specs = _scope(source), Specs(source.table)
+    specs = Specs(source.table)
 
     def key(manifest: Manifest) -> Hashable:
-        return scope, manifest, specs[manifest.spec_id]
+        return scope_of(source), manifest, specs[manifest.spec_id]
 
-    def load(manifest: Manifest) -> list[ManifestEntry]:
+    def load(manifest: Manifest) -> list[SourceFile]:
         with reading("manifest", manifest.origin.path):
             return _entries.load(key(manifest), lambda: _parse_manifest(source, manifest, specs[manifest.spec_id]))
 
@@ -143,9 +121,17 @@ def _batches(manifests: Sequence[Manifest]) -> Iterator[list[Manifest]]:
         yield [manifest for manifest, _ in run]
 
 
-def _scope(source: Source) -> tuple[str, Locations]:
+def scope_of(source: Source) -> tuple[str, Locations, str | None]:
     """What was parsed for one table, and checked against its locations, is never lent to another."""
-    return source.table.uuid, source.storage.locations
+    name_mapping = source.table.name_mapping
+    # Cache keys hold it, and every load of the table brings another copy.
+    return source.table.uuid, source.storage.locations, name_mapping and sys.intern(name_mapping)
+
+
+def file_id(location: str, file: Json, snapshot_id: int) -> str:
+    """32 hex digits that stand for a manifest's file. The snapshot counts, since a path can be imported again."""
+    text = f"{location!r} {file['file_path']!r} {file['file_size_in_bytes']} {file['record_count']} {snapshot_id}"
+    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
 def _is_remote(source: Source, manifest: Manifest) -> bool:
@@ -193,73 +179,73 @@ def _summary(field: Json | None) -> Summary:
     return Summary(get("contains_null"), get("contains_nan"), get("lower_bound") or b"", get("upper_bound") or b"")
 
 
-def _parse_manifest(source: Source, manifest: Manifest, spec: Spec) -> list[ManifestEntry]:
-    with source.storage.open(manifest.origin.path) as file:
-        is_short = file.size() < manifest.length
-        avro = AvroFile(file, _ENTRY_NAMES)
-        partition = partition_decoder(spec, _child(_child(avro.schema, "data_file"), "partition")["fields"])
-        live = (record for record in avro.records() if record["status"] != ManifestEntryStatus.DELETED)
-        entries = [_entry(record, manifest.origin, spec, partition) for record in live]
-    # Avro cannot tell a file that was cut at the end of a block from a whole one.
-    if is_short and len(entries) != (manifest.counts and sum(manifest.counts[:2])):
-        raise Unreadable("a manifest is cut short")
-    for entry in entries:
-        confine(source.storage.locations, entry.path)
-        if (entry.content != DataFileContent.DATA) != manifest.holds_deletes:
+def _parse_manifest(source: Source, manifest: Manifest, spec: Spec) -> list[SourceFile]:
+    (uuid, locations, name_mapping), location, origin = scope_of(source), source.table.location, manifest.origin
+
+    def parse(record: Json) -> SourceFile:
+        file, status = record["data_file"], _STATUSES[record["status"]]
+        content, snapshot_id = (
+            _CONTENTS[file.get("content") or 0],
+            _first(record.get("snapshot_id"), origin.added_snapshot_id),
+        )
+        if file.get("key_metadata"):
+            raise Unreadable("table encryption is not supported")
+        if (content != DataFileContent.DATA) != manifest.holds_deletes:
             raise Unreadable("a manifest mixes data files and delete files")
-    return entries if manifest.first_row_id is None else list(_with_row_ids(entries, manifest.first_row_id))
+        if (format_ := _FORMATS.get(file["file_format"].upper())) is None:
+            raise Unreadable("it has a file that is not Parquet, ORC, Avro or Puffin")
+        confine(locations, file["file_path"])
+        if status == ManifestEntryStatus.ADDED or not origin.sequence_number:
+            inherited: int | None = origin.sequence_number
+        else:
+            # BigQuery puts manifests of format 1, which have no such field, into tables of format 2.
+            inherited = None if "sequence_number" in record else 0
+        if (sequence_number := _first(record.get("sequence_number"), inherited)) is None:
+            raise Unreadable("a manifest entry has no sequence number")
+        return SourceFile(
+            id=file_id(location, file, snapshot_id),
+            table_uuid=uuid,
+            content=content,
+            path=file["file_path"],
+            format=format_,
+            size=file["file_size_in_bytes"],
+            record_count=file["record_count"],
+            snapshot_id=snapshot_id,
+            sequence_number=sequence_number,
+            file_sequence_number=_first(record.get("file_sequence_number"), inherited),
+            first_row_id=file.get("first_row_id"),
+            split_offsets=tuple(file.get("split_offsets") or ()),
+            spec_id=manifest.spec_id,
+            spec=spec,
+            partition=partition(file.get("partition")),
+            name_mapping=name_mapping,
+            manifest=origin,
+            status=status,
+            recorded=RecordedStats(file),
+            equality_ids=tuple(file.get("equality_ids") or ()) if content == DataFileContent.EQUALITY_DELETES else (),
+            referenced_data_file=file.get("referenced_data_file"),
+            content_offset=file.get("content_offset"),
+            content_size=file.get("content_size_in_bytes"),
+        )
 
-
-def _entry(
-    record: Json, origin: ManifestOrigin, spec: Spec, partition: Callable[[Json | None], tuple[Value, ...]]
-) -> ManifestEntry:
-    file = record["data_file"]
-    if file.get("key_metadata"):
-        raise Unreadable("table encryption is not supported")
-    status = _STATUSES[record["status"]]
-    if status == ManifestEntryStatus.ADDED or not origin.sequence_number:
-        inherited: int | None = origin.sequence_number
-    else:
-        # BigQuery puts manifests of format 1, which have no such field, into tables of format 2.
-        inherited = None if "sequence_number" in record else 0
-    if (sequence_number := _first(record.get("sequence_number"), inherited)) is None:
-        raise Unreadable("a manifest entry has no sequence number")
-    return ManifestEntry(
-        status=status,
-        snapshot_id=_first(record.get("snapshot_id"), origin.added_snapshot_id),
-        sequence_number=sequence_number,
-        file_sequence_number=_first(record.get("file_sequence_number"), inherited),
-        content=_CONTENTS[file.get("content") or 0],
-        path=file["file_path"],
-        format=_format(file["file_format"]),
-        size=file["file_size_in_bytes"],
-        record_count=file["record_count"],
-        spec=spec,
-        partition=partition(file.get("partition")),
-        recorded=RecordedStats(file),
-        split_offsets=tuple(file.get("split_offsets") or ()),
-        first_row_id=file.get("first_row_id"),
-        equality_ids=tuple(file.get("equality_ids") or ()),
-        referenced_data_file=file.get("referenced_data_file"),
-        content_offset=file.get("content_offset"),
-        content_size=file.get("content_size_in_bytes"),
-    )
+    with source.storage.open(origin.path) as opened:
+        is_short, avro = opened.size() < manifest.length, AvroFile(opened, _ENTRY_NAMES)
+        partition = partition_decoder(spec, _child(_child(avro.schema, "data_file"), "partition")["fields"])
+        files = [parse(record) for record in avro.records() if record["status"] != ManifestEntryStatus.DELETED]
+    # Avro cannot tell a file that was cut at the end of a block from a whole one.
+    if is_short and len(files) != (manifest.counts and sum(manifest.counts[:2])):
+        raise Unreadable("a manifest is cut short")
+    return files if manifest.first_row_id is None else list(_with_row_ids(files, manifest.first_row_id))
 
 
 def _first(value: Any, fallback: Any) -> Any:
     return fallback if value is None else value
 
 
-def _format(name: str) -> FileFormat:
-    if name.upper() not in _FORMATS:
-        raise Unreadable("it has a file that is not Parquet, ORC, Avro or Puffin")
-    return _FORMATS[name.upper()]
-
-
-def _with_row_ids(entries: list[ManifestEntry], next_id: int) -> Iterator[ManifestEntry]:
+def _with_row_ids(entries: list[SourceFile], next_id: int) -> Iterator[SourceFile]:
     for entry in entries:
         if entry.first_row_id is None:
-            yield entry._replace(first_row_id=next_id)
+            yield replace(entry, first_row_id=next_id)
             next_id += entry.record_count
         else:
             yield entry

@@ -23,7 +23,7 @@ from iceveil.memory import MIB
 from iceveil.opaque import UNREADABLE, VARIANT, holds_variant, opaque_type
 from iceveil.parquet.footer import RowGroup
 from iceveil.source.errors import Unreadable, reading
-from iceveil.source.files import ContentFile, SourceFile, Storage
+from iceveil.source.files import SourceFile, Storage
 from iceveil.source.formats import AvroRows, OrcRows, ParquetRows, is_relabelled_map
 from iceveil.source.partitions import Value
 from iceveil.source.schemas import FIELD_ID, absent_value, arrow_schema, arrow_type, rows_only, struct_fields
@@ -55,7 +55,7 @@ def read_file(
 
 
 def read_delete_file(
-    storage: Storage, file: ContentFile, schema: Schema, name_mapping: str | None
+    storage: Storage, file: SourceFile, schema: Schema, name_mapping: str | None
 ) -> Iterator[pa.Table]:
     """As `read_file`, but no column may be missing: a null in its place would delete the wrong rows."""
     with reading("delete file", file.path):
@@ -64,7 +64,7 @@ def read_delete_file(
 
 def _read(
     storage: Storage,
-    file: ContentFile,
+    file: SourceFile,
     schema: Schema,
     name_mapping: str | None,
     constants: Mapping[int, Value],

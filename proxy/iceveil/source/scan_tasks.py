@@ -10,48 +10,44 @@ from pyiceberg.manifest import DataFileContent
 from pyiceberg.types import DecimalType, IcebergType
 
 from iceveil.source.errors import Unreadable
-from iceveil.source.files import ContentFile, DeleteFile, Source, SourceFile
-from iceveil.source.partitions import Specs, Value
+from iceveil.source.files import SourceFile
+from iceveil.source.partitions import Value
 from iceveil.source.schemas import scaled
 
 _EPOCH = datetime.combine(date(1970, 1, 1), datetime.min.time())
 
 
-def rest_scan_tasks(source: Source, files: Sequence[SourceFile]) -> dict[str, Any]:
+def rest_scan_tasks(files: Sequence[SourceFile]) -> dict[str, Any]:
     """The `file-scan-tasks` and `delete-files` of a plan. Never for a restricted caller: it names source files."""
-    specs = Specs(source.table)
-    types = {spec_id: [field.result_type for field in spec] for spec_id, spec in specs.items()}
-    references: dict[DeleteFile, int] = {}
+    references: dict[SourceFile, int] = {}
     tasks = []
     for file in files:
         optional = {"split-offsets": list(file.split_offsets) or None, "first-row-id": file.first_row_id}
-        task: dict[str, Any] = {"data-file": _content_file(file, "data", types[file.spec_id], optional)}
+        task: dict[str, Any] = {"data-file": _content_file(file, "data", optional)}
         if file.deletes:
             task["delete-file-references"] = [references.setdefault(d, len(references)) for d in file.deletes]
         tasks.append(task)
-    return {"file-scan-tasks": tasks, "delete-files": [_delete_file(d, types[d.spec_id]) for d in references]}
+    return {"file-scan-tasks": tasks, "delete-files": list(map(_delete_file, references))}
 
 
-def _delete_file(file: DeleteFile, types: list[IcebergType | None]) -> dict[str, Any]:
+def _delete_file(file: SourceFile) -> dict[str, Any]:
     if file.content == DataFileContent.EQUALITY_DELETES:
-        return _content_file(file, "equality-deletes", types, {"equality-ids": list(file.equality_ids)})
+        return _content_file(file, "equality-deletes", {"equality-ids": list(file.equality_ids)})
     optional = {
         "referenced-data-file": file.referenced_data_file,
         "content-offset": file.content_offset,
         "content-size-in-bytes": file.content_size,
     }
-    return _content_file(file, "position-deletes", types, optional)
+    return _content_file(file, "position-deletes", optional)
 
 
-def _content_file(
-    file: ContentFile, content: str, types: list[IcebergType | None], optional: dict[str, Any]
-) -> dict[str, Any]:
+def _content_file(file: SourceFile, content: str, optional: dict[str, Any]) -> dict[str, Any]:
     return {
         "content": content,
         "file-path": file.path,
         "file-format": file.format.name.lower(),
         "spec-id": file.spec_id,
-        "partition": [json_value(value, kind) for value, kind in zip(file.partition, types, strict=True)],
+        "partition": [json_value(value, f.result_type) for value, f in zip(file.partition, file.spec, strict=True)],
         "file-size-in-bytes": file.size,
         "record-count": file.record_count,
         **{name: value for name, value in optional.items() if value is not None},

@@ -34,8 +34,8 @@ EVICTIONS = counter("store_evictions_total", "Objects removed from the store for
 _EVICTION_ORDER = ("chunks", "files", "copies", "records")
 # Nothing else is ever deleted, since the folder or bucket may hold other things.
 _OURS = re.compile(r"[a-z]+/[0-9a-f]{16,48}/(.*[0-9a-f]{32}.*|warmed|[0-9])|notes/[0-9a-f]{64}")
-# A full store is brought down to this share of its capacity, so that not every write has to sweep.
 _LONGEST_HELD = 60
+# A full store is brought down to this share of its capacity, so that not every write has to sweep.
 _LOW_WATER = 0.9
 _FULL_SWEEP_PAUSE = 1.0
 # Other workers add to the store too, so each measures it again after adding this share of its capacity.
@@ -58,7 +58,7 @@ class Cache:
         """How long memory may answer for a stored object, whose use is recorded only when the store is asked."""
         self._renewed: SizedCache[bool] = SizedCache(lambda _: 0, ttl=self.slack)
         self._counting, self._sweeping = threading.Lock(), threading.RLock()
-        self._measured, self._added, self._full_until = 0, 0, 0.0
+        self._measured, self._added, self._writing, self._full_until = 0, 0, 0, 0.0
         self._is_measured = False
         CAPACITY.set(settings.max_size)
 
@@ -76,8 +76,7 @@ class Cache:
     def put(self, name: str, content: bytes | memoryview) -> None:
         """Keep a value, if the store is up and can make room."""
         with suppress(Unavailable):
-            if self._make_room(len(content) + 4):
-                self.store.put(name, b"".join([content, _checksum(name, content)]), replace=True)
+            if self._write(name, b"".join([content, _checksum(name, content)]), len(content) + 4):
                 self._renewed.put(name, True)
 
     def is_renewed(self, name: str) -> bool:
@@ -96,14 +95,16 @@ class Cache:
 
     def publish(self, name: str, file: Path) -> None:
         """Store a whole file as it is, for readers who go straight to the bucket."""
-        if not self._make_room(file.stat().st_size, may_wait=True):
+        if not self._write(name, file, file.stat().st_size):
             raise Unavailable("iceveil's store is full of files that are in use (store.max_size)")
-        self.store.put(name, file, replace=True)
 
     def sweep(self, room_for: int = 0) -> None:
         """Evict what is past its time, and then what is cheapest to lose until there is room."""
         settings, leased = self._settings, self._settings.lease + 2 * self.slack
         with self._sweeping:
+            # A write that ends after this may be missed below, and so still counts as added.
+            with self._counting:
+                seen = self._added - self._writing
             self.store.remove_leftovers()
             for note in self._entries("notes"):
                 if time.time() - note.modified > max(settings.key_ttl, leased, SHORTEST_LIFE):
@@ -121,7 +122,7 @@ class Cache:
                     EVICTIONS.inc()
                     used -= entry.size
             with self._counting:
-                self._measured, self._added, self._is_measured = used, 0, True
+                self._measured, self._added, self._is_measured = used, self._added - seen, True
             SIZE.set(used)
 
     def purge(self, table: str) -> int:
@@ -143,7 +144,17 @@ class Cache:
             entries = [e._replace(modified=max(e.modified, times.get(_lease_of(e.name), 0))) for e in entries]
         return sorted(entries, key=lambda entry: entry.modified)
 
-    def _make_room(self, size: int, *, may_wait: bool = False) -> bool:
+    def _write(self, name: str, content: bytes | Path, size: int) -> bool:
+        """False if there is no room. Only a whole file, which its reader cannot do without, waits for a sweep."""
+        if not self._make_room(size, may_wait=isinstance(content, Path)):
+            return False
+        try:
+            return self.store.put(name, content, replace=True)
+        finally:
+            with self._counting:
+                self._writing -= size
+
+    def _make_room(self, size: int, *, may_wait: bool) -> bool:
         most = self._settings.max_size
         is_due = not self._is_measured or self._added > most * _UNSEEN_SHARE
         is_full = self._measured + self._added + size > most
@@ -158,7 +169,7 @@ class Cache:
         with self._counting:
             if self._measured + self._added + size > most:
                 return False
-            self._added += size
+            self._added, self._writing = self._added + size, self._writing + size
             SIZE.set(self._measured + self._added)
             return True
 

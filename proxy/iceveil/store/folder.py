@@ -5,7 +5,8 @@ import re
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from iceveil.store.base import ObjectInfo, ObjectStore, disk_errors
@@ -23,16 +24,16 @@ class FolderStore(ObjectStore):
     remote = False
 
     def __init__(self, location: str) -> None:
-        self._root = Path(location)
+        self._root = str(Path(location))
 
     def stat(self, name: str) -> ObjectInfo | None:
         with disk_errors(), suppress(FileNotFoundError):
-            found = (self._root / name).stat()
+            found = os.stat(self._path(name))
             return ObjectInfo(name, found.st_size, found.st_mtime)
         return None
 
     def get(self, name: str) -> bytes | None:
-        with disk_errors(), suppress(FileNotFoundError), (self._root / name).open("rb", buffering=0) as file:
+        with disk_errors(), suppress(FileNotFoundError), open(self._path(name), "rb", buffering=0) as file:
             return file.readall()
         return None
 
@@ -42,26 +43,26 @@ class FolderStore(ObjectStore):
             # Eviction removes a folder that it finds empty.
             for _ in range(_ATTEMPTS):
                 with suppress(FileNotFoundError):
-                    return self._write(self._root / name, data, replace)
-                for folder in (self._root / "scratch", (self._root / name).parent):
+                    return self._write(self._path(name), data, replace)
+                for folder in (Path(self._root, "scratch"), Path(self._root, name).parent):
                     _make_private(folder)
             raise FileNotFoundError
 
     def touch(self, name: str) -> bool:
         with disk_errors(), suppress(FileNotFoundError):
-            os.utime(self._root / name)
+            os.utime(self._path(name))
             return True
         return False
 
     def delete(self, name: str) -> None:
         with disk_errors():
-            (self._root / name).unlink(missing_ok=True)
+            Path(self._root, name).unlink(missing_ok=True)
         with suppress(OSError):
             for emptied in Path(name).parents[:-2]:
-                (self._root / emptied).rmdir()
+                Path(self._root, emptied).rmdir()
 
     def entries(self, folder: str, prefix: str = "") -> Iterator[ObjectInfo]:
-        with disk_errors(), suppress(FileNotFoundError), os.scandir(self._root / folder) as children:
+        with disk_errors(), suppress(FileNotFoundError), os.scandir(self._path(folder)) as children:
             for child in children:
                 if not child.name.startswith(prefix):
                     continue
@@ -75,17 +76,24 @@ class FolderStore(ObjectStore):
             if re.match("scratch/[0-9a-f]{32}", entry.name) and time.time() - entry.modified > _ABANDONED_SECONDS:
                 self.delete(entry.name)
 
-    def _write(self, target: Path, content: bytes, replace: bool) -> bool:
-        draft = self._root / f"scratch/{uuid.uuid4().hex}"
-        try:
-            with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+    def _path(self, name: str) -> str:
+        """As text, since making a `Path` takes longer than reading a small file."""
+        return f"{self._root}/{name}"
+
+    def _write(self, target: str, content: bytes, replace: bool) -> bool:
+        draft = self._path(f"scratch/{uuid.uuid4().hex}")
+        with ExitStack() as drafted:
+            with open(draft, "xb", opener=partial(os.open, mode=0o600)) as file:
+                drafted.callback(os.unlink, draft)
                 file.write(content)
-            draft.replace(target) if replace else target.hardlink_to(draft)
-        except FileExistsError:
-            return False
-        finally:
-            draft.unlink(missing_ok=True)
-        return True
+            if replace:
+                os.replace(draft, target)
+                drafted.pop_all()
+                return True
+            with suppress(FileExistsError):
+                os.link(draft, target)
+                return True
+        return False
 
 
 def _make_private(folder: Path) -> None:
