@@ -124,10 +124,6 @@ class AccessMatrix:
 
     def __post_init__(self) -> None:
         self._evaluator = Evaluator(self.decider)
-        self._reads = defaultdict[tuple[str | None, str], list[tuple[Use, Tally]]](list)
-        for use, tally in self.usage.uses.items() if self.usage else ():
-            if use.privilege == "read" and not use.was_refused:
-                self._reads[use.warehouse, use.table].append((use, tally))
 
     async def cells(self, resource: Resource, table: Table | None) -> list[AccessCell]:
         """The cells of each subject and wanted column. A view has one for each subject, unless a column is named."""
@@ -136,7 +132,9 @@ class AccessMatrix:
             fields = [each for each in leaf_fields(table) if _is_wanted(each.path, self.column)]
         effects = await self._effects(resource, table) if fields else {}
         ids = {each.path: each.id for each in walk_fields(table.schema)} if table else {}
-        return [cell for each in sorted(effects) for cell in await self._cells(each, effects[each], fields, ids)]
+        uses = self.usage.of(resource, table) if self.usage and effects else {}
+        reads = [(use, tally) for use, tally in uses.items() if use.privilege == "read" and not use.was_refused]
+        return [cell for each in sorted(effects) for cell in await self._cells(each, effects[each], fields, ids, reads)]
 
     async def _effects(self, resource: Resource, table: Table | None) -> dict[Subject, Effect]:
         evaluator = self._evaluator
@@ -151,14 +149,19 @@ class AccessMatrix:
         return effects
 
     async def _cells(
-        self, subject: Subject, effect: Effect, fields: Sequence[SchemaField | None], ids: dict[Name, int]
+        self,
+        subject: Subject,
+        effect: Effect,
+        fields: Sequence[SchemaField | None],
+        ids: dict[Name, int],
+        reads: Sequence[tuple[Use, Tally]],
     ) -> list[AccessCell]:
         evaluator, resource = self._evaluator, effect.verdict.resource
         who = await evaluator.principal(subject)
         held = [grant for grant in evaluator.grants.grants(resource) if grant.subject in held_by(who)]
         grants = sorted({f"{grant.subject} on {grant.template or grant.table}" for grant in held})
         grants = [f"listing {subject.listing}"] if subject.listing else grants if effect.verdict.privileges else []
-        reads = [(use, tally) for use, tally in self._reads[resource.warehouse, str(resource)] if _is_by(use, subject)]
+        reads = [(use, tally) for use, tally in reads if _is_by(use, subject)]
         last_load = max((tally.last_at for _, tally in reads), default=None)
         denials, cells = [each.name for each in effect.verdict.enforced_denials], []
         for each in fields:

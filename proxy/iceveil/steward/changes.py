@@ -32,7 +32,7 @@ from iceveil.gate.decision.revision import Revision
 from iceveil.policy import tree
 from iceveil.runtime.build import CatalogConnection, Runtime
 from iceveil.steward.access import read_usage
-from iceveil.steward.audit import Tally, Use
+from iceveil.steward.audit import Tally, Usage, Use
 from iceveil.steward.catalog_index import (
     CatalogIndex,
     Progress,
@@ -395,15 +395,15 @@ class AffectedCaller:
 
 
 async def replay(
-    comparison: Comparison, index: CatalogIndex, uses: Mapping[Use, Tally], gaps: list[Gap], progress: Progress | None
+    comparison: Comparison, index: CatalogIndex, usage: Usage, gaps: list[Gap], progress: Progress | None
 ) -> list[AffectedCaller]:
     """Find the affected callers. A table that is gone, such as a job's temporary one, is decided by its name."""
-    by_table = _by_table(uses)
-    scope = comparison.scope(list(by_table))
+    # A table that the trail does not name may have been used under another name.
+    scope = comparison.scope(list({*_named_in(usage), *index.resources}))
     gone = scope.keys() - set((await index.including(comparison.upstream, list(map(str, scope)))).resources)
     subjects: dict[tuple[str, tuple[str, ...]], Subject] = {}
 
-    async def affected(resource: Resource, use: Use, table: Table | None) -> AffectedCaller | None:
+    async def affected(resource: Resource, table: Table | None, use: Use, tally: Tally) -> AffectedCaller | None:
         if (caller := (use.user, use.roles)) not in subjects:
             subjects[caller] = await _credential_of(comparison.old, *caller)
         subject = _with_listing(comparison.old, subjects[caller], resource)
@@ -413,25 +413,21 @@ async def replay(
         else:
             lost = (each for each in found if each.after != "yes" and each.before != "no")
             found = [each for each in lost if each.what == use.privilege]
-        return AffectedCaller(use, resource, found, uses[use]) if found else None
+        return AffectedCaller(use, resource, found, tally) if found else None
 
     async def callers_of(resource: Resource) -> list[AffectedCaller]:
         table = None if resource in gone else await load_table(comparison.upstream, resource)
-        return [found for use in sorted(by_table[resource]) if (found := await affected(resource, use, table))]
+        uses = usage.of(resource, table)
+        made = sorted(use for use in uses if use.privilege == "read" or not use.was_refused)
+        return [found for use in made if (found := await affected(resource, table, use, uses[use]))]
 
     return await over_tables(callers_of, list(scope), gaps, progress)
 
 
-def _by_table(uses: Mapping[Use, Tally]) -> dict[Resource, list[Use]]:
-    by_name = defaultdict(list)
-    for use in uses:
-        if use.privilege == "read" or not use.was_refused:
-            by_name[use.warehouse, use.table, use.kind].append(use)
-    by_table = {}
-    for (warehouse, name, kind), found in by_name.items():
+def _named_in(usage: Usage) -> Iterator[Resource]:
+    for warehouse, name, kind in {(use.warehouse, use.table, use.kind) for use in usage.uses}:
         with suppress(ValueError):  # A caller can ask for a name that no table could have.
-            by_table[Resource(parse_name(name), kind, warehouse)] = found
-    return by_table
+            yield Resource(parse_name(name), kind, warehouse)
 
 
 async def _credential_of(current: Evaluator, user: str, roles: tuple[str, ...]) -> Subject:
@@ -498,7 +494,7 @@ async def try_revision(
     changes.sort(key=lambda each: (get_args(Direction).index(each.difference.direction), not each.difference.may_widen))
     affected, notes = None, list[str]()
     if since and (usage := await asyncio.to_thread(read_usage, runtime.config, since, gaps, notes)):
-        affected = await replay(comparison, index, usage.uses, gaps, progress)
+        affected = await replay(comparison, index, usage, gaps, progress)
     findings = await lint_offline(proposed)
     findings += await lint_against(runtime, proposed, index, only=comparison.scope(index.resources))
     findings = sorted(dict.fromkeys(findings), key=lambda each: each.severity != "error")
