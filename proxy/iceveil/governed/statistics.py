@@ -35,7 +35,7 @@ def bounds_of(kind: str, values: pl.Series) -> tuple[Any, Any]:
     """The least and greatest of values that hold no NaN, as Iceberg stores them."""
     if values.null_count() == len(values):
         return None, None
-    stored = values.to_physical()
+    stored = values.to_physical() if values.dtype.is_temporal() or kind == "decimal" else values
     low: Any = stored.min()
     high: Any = stored.max()
     if kind == "time":

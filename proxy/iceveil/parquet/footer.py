@@ -12,6 +12,7 @@ from typing import NamedTuple
 import polars as pl
 import pyarrow as pa
 
+from iceveil.memory import cached_by_bytes
 from iceveil.parquet import format as parquet
 from iceveil.parquet.format import Chunk, UnusualFile
 from iceveil.parquet.thrift import Record
@@ -86,8 +87,7 @@ class Footer:
         for pair in self._footer.get("key_values", ()):
             if pair.get("key") == b"ARROW:schema":
                 with suppress(ValueError, KeyError, OSError):
-                    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(pair["value"])))
-                    return not any(_holds_dictionary(field.type) for field in schema)
+                    return not _came_with_dictionaries(pair["value"])
         return True if self._writer in (b"parquet-mr", b"parquet-mr-trino", b"DuckDB") else None
 
     def _lie_apart(self, others: Iterable[tuple[int, int]]) -> bool:
@@ -136,6 +136,12 @@ def _row_groups(groups: Sequence[Record], leaves: int) -> list[RowGroup]:
     if any(len(group.chunks) != leaves for group in found):
         raise UnusualFile
     return found
+
+
+@cached_by_bytes(lambda _, encoded: len(encoded))
+def _came_with_dictionaries(encoded: bytes) -> bool:
+    schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(encoded)))
+    return any(_holds_dictionary(field.type) for field in schema)
 
 
 def _holds_dictionary(kind: pa.DataType) -> bool:

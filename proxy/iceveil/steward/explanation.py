@@ -128,6 +128,9 @@ class Explanation:
 
     @property
     def shadow_outcome(self) -> Outcome | None:
+        """None if no shadow policy bears on the table."""
+        if not self.verdict.has_shadow_policies:
+            return None
         return self.verdict.shadow_outcome(self.access.outcome, is_write=False)
 
     @property
