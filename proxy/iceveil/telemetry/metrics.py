@@ -1,7 +1,6 @@
 """Makes Prometheus metrics, and renders them for one process or for all workers."""
 
 import os
-from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeVar, cast
 
@@ -13,14 +12,6 @@ _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 
 _made: dict[str, object] = {}
 
 M = TypeVar("M")
-
-
-class _Durations(Histogram):
-    """A histogram with a quicker `observe`, which every request calls six times."""
-
-    def observe(self, amount: float, exemplar: dict[str, str] | None = None) -> None:
-        self._sum.inc(amount)
-        self._buckets[bisect_left(self._upper_bounds, amount)].inc(1)
 
 
 def _once(kind: Callable[..., M], name: str, description: str, labels: Sequence[str], **options: Any) -> M:
@@ -47,7 +38,7 @@ def gauge(
 
 def histogram(name: str, description: str, labels: Sequence[str] = ()) -> Histogram:
     """The histogram `iceveil_<name>`, for durations in seconds, made on first use."""
-    return _once(_Durations, name, description, labels, buckets=_BUCKETS)
+    return _once(Histogram, name, description, labels, buckets=_BUCKETS)
 
 
 def scrape() -> bytes:
