@@ -46,3 +46,12 @@ async def test_a_cancellation_is_never_taken_for_a_timeout(has_expired):
 
     with pytest.raises(asyncio.CancelledError):
         await asyncio.create_task(cancelled())
+
+
+async def test_a_wait_in_the_clean_up_after_a_cancellation_times_out():
+    asyncio.current_task().cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await asyncio.sleep(0)
+    with pytest.raises(TimeoutError), Deadlines(0):
+        await asyncio.sleep(60)
+    assert asyncio.current_task().uncancel() == 0

@@ -12,12 +12,14 @@ class Deadlines:
         self._seconds = seconds
         self._ends: dict[asyncio.Task[Any], float] = {}
         """In the order in which the waits began, and so end."""
+        self._earlier_cancellations: dict[asyncio.Task[Any], int] = {}
         self._timer_loop: asyncio.AbstractEventLoop | None = None
 
     def __enter__(self) -> None:
         task = asyncio.current_task()
         assert task
         self._ends[task] = time.monotonic() + self._seconds
+        self._earlier_cancellations[task] = task.cancelling()
         if (loop := task.get_loop()) is not self._timer_loop:
             self._timer_loop = loop
             loop.call_later(self._seconds, self._expire)
@@ -25,8 +27,9 @@ class Deadlines:
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         task = asyncio.current_task()
         assert task
-        # If something else has cancelled the task too, that goes on.
-        if self._ends.pop(task, None) is None and task.uncancel() == 0 and error is asyncio.CancelledError:
+        earlier = self._earlier_cancellations.pop(task, 0)
+        # If something else has cancelled the task during the wait too, that goes on.
+        if self._ends.pop(task, None) is None and task.uncancel() <= earlier and error is asyncio.CancelledError:
             raise TimeoutError
 
     def _expire(self) -> None:
