@@ -118,7 +118,7 @@ class Verdict:
         return enforced
 
     def references(self) -> list[Json]:
-        """The audit record's `policies_referenced`."""
+        """The audit record's `policies_referenced`. Other requests share them: never change them."""
         return self._references
 
     @cached_property
