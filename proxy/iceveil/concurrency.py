@@ -31,13 +31,17 @@ class SingleFlight(Generic[T]):
 
     async def join(self, key: Hashable, start: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """The outcome of the work under `key`, which `start` begins if none is running."""
-        task = self._running.get(key)
-        if task is None:
-            task = self._running[key] = asyncio.create_task(start())
-            task.add_done_callback(lambda done: self._finish(key, done))
+        task = self.begin(key, start)
         # Unlike a shield, this does not log a failure whose waiter has left.
         await asyncio.wait([task])
         return task.result()
+
+    def begin(self, key: Hashable, start: Callable[[], Coroutine[Any, Any, T]]) -> asyncio.Task[T]:
+        """As `join`, without waiting."""
+        if key not in self._running:
+            self._running[key] = asyncio.create_task(start())
+            self._running[key].add_done_callback(lambda done: self._finish(key, done))
+        return self._running[key]
 
     async def cancel(self) -> None:
         """Stop everything that is running."""

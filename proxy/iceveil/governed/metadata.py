@@ -56,7 +56,7 @@ def governed_metadata(
         "last-partition-id": max((field["field-id"] for spec in specs for field in spec["fields"]), default=999),
         "sort-orders": [{"order-id": 0, "fields": []}],
         "default-sort-order-id": 0,
-        "properties": _properties(source.get("properties") or {}, split_scale),
+        "properties": _properties(table.properties, split_scale),
         "snapshots": snapshots,
         "refs": refs,
         "snapshot-log": [_only(entry, "snapshot-id", "timestamp-ms") for entry in source.get("snapshot-log") or ()],

@@ -1,7 +1,6 @@
 """Plans a scan of a governed table, a page at a time."""
 
 import hashlib
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from iceveil.memory import SizedCache
 from iceveil.source import SourceFile, Unreadable, check_readable, json_value, list_appended, resolve_snapshot
 
 _STATS = ("null-value-counts", "nan-value-counts", "lower-bounds", "upper-bounds")
-_WRITTEN_FILES = 10_000
+_MOST_REMEMBERED = 10_000
 
 
 class PlanPage(NamedTuple):
@@ -36,17 +35,9 @@ class PlanPage(NamedTuple):
     """Equal for plans of the same files in the same order. It is not keyed, so never show it to a caller."""
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     files: list[ListedFile]
     digest: str
-    columns: int
-    pages: dict[tuple[int, int], list[orjson.Fragment]] = field(default_factory=dict)
-
-    @property
-    def size(self) -> int:
-        """About the bytes that it takes, with one page written out."""
-        return 700 * len(self.files) + min(len(self.files), _WRITTEN_FILES) * (500 + 80 * self.columns)
 
 
 class ScanPlanner:
@@ -54,8 +45,9 @@ class ScanPlanner:
 
     def __init__(self, workers: Workers, lister: Lister, files: Files, held: float, *, copy_chunks: bool) -> None:
         self._workers, self._lister, self._files, self._copy_chunks = workers, lister, files, copy_chunks
-        self._plans: SizedCache[_Plan] = SizedCache(lambda plan: plan.size, ttl=held)
-        self._planning: SingleFlight[_Plan] = SingleFlight()
+        self._plans: SizedCache[_Plan] = SizedCache(lambda plan: 700 * len(plan.files), ttl=held)
+        self._pages: SizedCache[list[orjson.Fragment]] = SizedCache(len, ttl=held, is_bulk=True)
+        self._planning: SingleFlight[Any] = SingleFlight()
 
     async def page(
         self, table: GovernedTable, location: str, scan: Scan, page: slice, owner: Owner, care: Care, *, is_direct: bool
@@ -74,23 +66,31 @@ class ScanPlanner:
             make = partial(self._plan, listing, snapshot_id, after, owner, is_direct)
             plan = self._plans.put(key, await self._planning.join(key, make))
 
-        def write() -> list[orjson.Fragment]:
-            if after is None and len(plan.files) <= _WRITTEN_FILES:
-                self._lister.remember(listing, plan.files[page], snapshot_id)
+        def write(span: range) -> list[orjson.Fragment]:
+            files = plan.files[span.start : span.stop]
+            if after is None and len(plan.files) <= _MOST_REMEMBERED:
+                self._lister.remember(listing, files, snapshot_id)
             # The specification shows typed bounds, but the clients all want Iceberg's binary form in hex.
-            return [
-                orjson.Fragment(orjson.dumps(_data_file(listing, location, f), bytes.hex)) for f in plan.files[page]
-            ]
+            texts = [orjson.dumps(_data_file(listing, location, file), bytes.hex) for file in files]
+            return self._pages.put(
+                (key, span), list(map(orjson.Fragment, texts)), sum(map(len, texts)) + 500 * len(texts)
+            )
 
-        if (files := plan.pages.get(span := page.indices(len(plan.files))[:2])) is None:
-            files = await self._workers.read(owner, write)
-            plan.pages.clear()
-            plan.pages[span] = files
+        async def written(span: range) -> list[orjson.Fragment]:
+            return self._pages.get((key, span)) or await self._workers.read(owner, partial(write, span))
+
+        span = range(len(plan.files))[page]
+        files = self._pages.get((key, span)) or await self._planning.join((key, span), partial(written, span))
+        # The next page is written while the engine parses this one, if pages are small enough to be held.
+        following = range(len(plan.files))[span.stop : span.stop + len(span)]
+        if following and self._pages.get((key, span)):
+            self._planning.begin((key, following), partial(written, following))
         return PlanPage(files, len(plan.files), plan.digest)
 
     def forget(self) -> None:
         """Trust no plan's files to be in the store."""
         self._plans.clear()
+        self._pages.clear()
 
     async def close(self) -> None:
         await self._planning.cancel()
@@ -120,7 +120,7 @@ class ScanPlanner:
             files = await self._lister.listed(listing, sources, allowance)
             await for_each(publish, files if is_direct else (), self._workers.concurrency)
         digest = hashlib.sha256("".join([file.key for file in files]).encode()).hexdigest()[:32]
-        return _Plan(files, digest, len(listing.clear_columns))
+        return _Plan(files, digest)
 
 
 def _source_files(listing: FileListing, snapshot_id: int, after: int | None) -> list[SourceFile]:

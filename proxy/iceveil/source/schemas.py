@@ -30,7 +30,7 @@ def check_readable(table: Table) -> None:
     metadata = table.metadata
     if (version := metadata.get("format-version")) not in _FORMAT_VERSIONS:
         raise Unreadable(f"format version {version} is not supported")
-    if metadata.get("encryption-keys") or "encryption.key-id" in (metadata.get("properties") or {}):
+    if metadata.get("encryption-keys") or "encryption.key-id" in table.properties:
         raise Unreadable("table encryption is not supported")
     if not all(-(2**63) <= snapshot["snapshot-id"] < 2**63 for snapshot in metadata.get("snapshots") or ()):
         raise Unreadable("a snapshot's id is not a signed 64-bit integer")

@@ -96,7 +96,7 @@ class BucketStore(ObjectStore):
             "s3.session-token-expires-at-ms": str(int(keys["Expiration"].timestamp() * 1000)),
             # Always given, or a client would keep the endpoint that it had from loadTable, which is iceveil's.
             "s3.endpoint": self._s3.meta.endpoint_url,
-            "s3.path-style-access": str(self._path_style).lower(),
+            "s3.path-style-access": str(not _is_virtual(self._settings)).lower(),
             "s3.region": self._s3.meta.region_name,
             "client.region": self._s3.meta.region_name,
         }
@@ -116,10 +116,6 @@ class BucketStore(ObjectStore):
         return {"Bucket": self.bucket, "Key": self._prefix + name}
 
     @property
-    def _path_style(self) -> bool:
-        return not aws.is_virtual(self._settings, by_default=not aws.endpoint(self._settings))
-
-    @property
     def _s3(self) -> Any:
         return self._client("s3")
 
@@ -130,15 +126,16 @@ class BucketStore(ObjectStore):
             return self._clients[service]
 
 
+def _is_virtual(settings: Mapping[str, str]) -> bool:
+    return aws.is_virtual(settings, by_default=not aws.endpoint(settings))
+
+
 def _connect(service: str, endpoint: str | None, settings: Mapping[str, str]) -> Any:
     import botocore.config
 
-    is_virtual = aws.is_virtual(settings, by_default=not aws.endpoint(settings))
-    proxy = settings.get("s3.proxy-uri")
     config = botocore.config.Config(
         signature_version=botocore.UNSIGNED if aws.is_on(settings, "anonymous") else None,
-        s3={"addressing_style": "virtual" if is_virtual else "path"},
-        proxies={"http": proxy, "https": proxy} if proxy else None,
+        s3={"addressing_style": "virtual" if _is_virtual(settings) else "path"},
         connect_timeout=float(settings.get("s3.connect-timeout", 10)),
         read_timeout=float(settings.get("s3.request-timeout", 60)),
         retries={"mode": "standard", "total_max_attempts": 3},

@@ -58,23 +58,22 @@ def test_every_range_is_what_a_slice_gives(bucket, tmp_path, place, content):
     for start, end in [(0, 1), (2, 5), (3, 3), (0, 10), (8, 99), (10, 12), (50, 60)]:
         data, size, _ = storage.fetch(file, start, end)
         assert (bytes(data), size) == (content[start:end], len(content))
-        assert storage.read(file, start, end).to_pybytes() == content[start:end]
     assert [bytes(storage.tail(file, n).data) for n in (0, 4, 99)] == [b"", content[-4:], content]
-    assert (storage.read_all(file).to_pybytes(), storage.size(file)) == (content, len(content))
+    assert storage.size(file) == len(content)
     assert storage.open(file).read() == content
     assert storage.tail(file, 3).version == storage.fetch(file, 50, 60).version == storage.fetch(file, 0, 2).version
 
 
 def test_a_read_is_one_get(bucket):
     storage = storage_of(bucket)
-    storage.read(FILE, 2, 5), storage.tail(FILE, 8), storage.read_all(FILE), storage.size(FILE)
-    assert [each.headers.get("Range") for each in bucket.requests] == ["bytes=2-4", "bytes=-8", None, "bytes=0-0"]
+    storage.fetch(FILE, 2, 5), storage.tail(FILE, 8), storage.size(FILE)
+    assert [each.headers.get("Range") for each in bucket.requests] == ["bytes=2-4", "bytes=-8", "bytes=0-0"]
 
 
 def test_threads_share_a_storage(bucket):
     storage = storage_of(bucket)
     with ThreadPoolExecutor(8) as pool:
-        read = pool.map(lambda n: storage.read(FILE, n % 10, n % 10 + 1).to_pybytes(), range(200))
+        read = pool.map(lambda n: storage.fetch(FILE, n % 10, n % 10 + 1).data.tobytes(), range(200))
     assert b"".join(read) == DIGITS * 20
 
 
@@ -83,16 +82,16 @@ def test_threads_share_a_storage(bucket):
 )
 def test_a_passing_fault_is_tried_again_even_on_a_read_shorter_than_the_error(bucket, fault):
     bucket.faults = [fault] * 3
-    assert storage_of(bucket).read(FILE, 2, 6).to_pybytes() == b"2345"
+    assert storage_of(bucket).fetch(FILE, 2, 6).data.tobytes() == b"2345"
     bucket.faults = [fault] * 9
     with pytest.raises(StorageUnavailable):
-        storage_of(bucket).read(FILE, 2, 6)
+        storage_of(bucket).fetch(FILE, 2, 6)
     assert len(bucket.requests) == 4 + 6
 
 
 def test_a_server_that_ignores_the_range_still_gives_the_right_bytes(bucket):
     bucket.faults = ["ignores the range"]
-    assert storage_of(bucket).read(FILE, 2, 6).to_pybytes() == b"2345"
+    assert storage_of(bucket).fetch(FILE, 2, 6).data.tobytes() == b"2345"
 
 
 @pytest.mark.parametrize(
@@ -111,7 +110,7 @@ def test_a_lasting_fault_names_its_cause_and_no_path_and_is_not_tried_again(buck
 
     bucket.faults, before = [(status, code)], counted()
     with pytest.raises(StorageFault, match=words) as caught:
-        storage_of(bucket).read("s3://lake/region=secret", 0, 4)
+        storage_of(bucket).fetch("s3://lake/region=secret", 0, 4)
     refusal = pickle.loads(pickle.dumps(caught.value))
     assert (refusal.status, refusal.code, len(bucket.requests), counted()) == (403, code, 1, before + 1)
     assert code in refusal.message and "secret" not in refusal.message
@@ -128,7 +127,7 @@ def test_an_object_that_trickles_in_is_given_up(bucket):
     # It is never silent for the timeout, and would take an hour.
     bucket.objects["/lake/f"], bucket.faults = bytes(180_000), ["trickles"] * 9
     with pytest.raises(StorageUnavailable, match="Timeout"):
-        storage_of(bucket, request_timeout="0.5").read_all(FILE)
+        storage_of(bucket, request_timeout="0.5").open(FILE)
 
 
 def test_a_bucket_in_another_region_is_found_once(bucket):
@@ -215,7 +214,7 @@ def test_a_vended_azure_token_replaces_the_operators_key(bucket):
     folder, bucket.objects["/acct/box/t/a b"] = "abfss://box@acct.dfs.core.windows.net/t", b"data"
     own = {"adls.blob-storage-authority": bucket.url[7:], "adls.blob-storage-scheme": "http", "adls.sas-token": "s"}
     storage = storage_for(Table({"location": folder}), {"config": {"adls.token": "vended"}}, own, ())
-    assert storage.read_all(f"{folder}/a b").to_pybytes() == b"data"
+    assert storage.open(f"{folder}/a b").read() == b"data"
     assert bucket.requests[0].headers["Authorization"] == "Bearer vended"
 
 

@@ -34,8 +34,8 @@ def storage(tmp_path, signed):
 @pytest.mark.parametrize(("name", "content"), [("a b+%2F#?é", b"0123456789"), ("empty", b"")])
 def test_an_object_is_read_by_its_literal_name_under_one_signature(tmp_path, storage, signed, name, content):
     (tmp_path / name).write_bytes(content)
-    whole, part = storage.read_all(f"s3://lake/{name}"), storage.read(f"s3://lake/{name}", 2, 5)
-    assert (whole.to_pybytes(), part.to_pybytes(), len(signed)) == (content, content[2:5], 1)
+    whole, part = storage.tail(f"s3://lake/{name}", 99), storage.fetch(f"s3://lake/{name}", 2, 5)
+    assert (bytes(whole.data), bytes(part.data), len(signed)) == (content, content[2:5], 1)
 
 
 def test_an_overwritten_object_has_another_version(tmp_path, storage):

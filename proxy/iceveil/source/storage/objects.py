@@ -54,14 +54,6 @@ class Storage:
         """The last `length` bytes, or all of a shorter object, with its size and version."""
         return self._fetch(location, slice(-length, None)) if length > 0 else self.fetch(location, 0, 0)
 
-    def read(self, location: str, start: int, end: int) -> pa.Buffer:
-        """The bytes from `start` up to `end`, or fewer if the object is shorter."""
-        return pa.py_buffer(self.fetch(location, start, end).data)
-
-    def read_all(self, location: str) -> pa.Buffer:
-        """The whole object."""
-        return pa.py_buffer(self._fetch(location, slice(0, None)).data)
-
     def size(self, location: str) -> int:
         """The object's length in bytes."""
         return self.fetch(location, 0, 0).size
@@ -72,11 +64,6 @@ class Storage:
         if len(last.data) == last.size:
             return pa.BufferReader(last.data)
         return pa.PythonFile(_RangedFile(self, location, last), "r")
-
-    def renewed(self) -> "Storage":
-        """A copy with fresh credentials, which cannot renew them. It may block, to ask the catalog."""
-        keys = self._keys()
-        return Storage(keys.settings, self.locations, keys.settings_by_prefix, signer=self.signer)
 
     def __reduce__(self) -> tuple[object, ...]:
         # Another process cannot ask the catalog, so it gets fresh keys and no signer.
