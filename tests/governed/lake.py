@@ -115,12 +115,12 @@ class Lake:
     def adopt(self, rows):
         """Take note of a data file that something else wrote."""
         size = self.path.stat().st_size
-        self.file = dataclasses.replace(self.file, size=size, record_count=rows, snapshot_id=next(_versions))
+        self.file = dataclasses.replace(self.file, size=size, record_count=rows, id=str(next(_versions)))
 
     def task(self, *restrictions, select=None, copy_chunks=True):
         wanted = self.schema if select is None else self.schema.select(*select)
         compiled = compile_policy(redaction_of(self.source.table, restrictions), wanted)
-        source = self.source.storage, self.file, str(self.file.snapshot_id)
+        source = self.file.id, self.source.storage, self.file
         return FileTask(*source, compiled, VisibleRows(0), copy_chunks, Care.AHEAD, None, 2**30)
 
     def build(self, *restrictions, deleted=(), **options):
