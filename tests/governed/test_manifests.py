@@ -1,5 +1,7 @@
+import asyncio
 import io
 import shutil
+import threading
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +12,8 @@ import pytest
 from pyiceberg.types import StringType
 
 from iceveil.api import Refusal
-from iceveil.governed import avro
-from tests.governed.harness import PEOPLE, keep, mask, people, running
+from iceveil.governed import avro, manifests
+from tests.governed.harness import MASKS, PEOPLE, keep, mask, people, running, until
 from tests.support.tables import LocalTable, schema_of
 
 
@@ -327,3 +329,24 @@ async def test_a_list_keeps_its_bytes_when_the_table_is_partitioned_anew(tmp_pat
             lists.append((url, await proxy.get(copy, url)))
         table.repartition(*after)
     assert lists[0] == lists[1]
+
+
+async def test_a_callers_long_manifests_are_written_in_turn_and_hold_up_nobody_else(proxy, three_files, monkeypatch):
+    monkeypatch.setattr(manifests, "_LONG_MANIFEST", 0)
+    begun, release, write = [], threading.Event(), avro.write_manifest
+
+    def stalling(*arguments):
+        begun.append(1)
+        assert len(begun) > 1 or release.wait(30)
+        return write(*arguments)
+
+    copy = proxy.copy(three_files, MASKS)
+    first, *others = (each["manifest_path"] for each in records(await proxy.get(copy, await proxy.list_url(copy))))
+    monkeypatch.setattr(avro, "write_manifest", stalling)
+    reads = [asyncio.create_task(proxy.get(copy, first))]
+    await until(lambda: begun)
+    reads += [asyncio.create_task(proxy.get(copy, url)) for url in others]
+    theirs = await proxy.get(copy, others[-1], caller="bob")
+    assert len(begun) == 2 and not any(read.done() for read in reads[:-1])
+    release.set()
+    assert (await asyncio.gather(*reads))[-1] == theirs

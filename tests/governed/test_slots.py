@@ -13,7 +13,7 @@ from hypothesis import settings
 from pyiceberg.types import ListType
 
 from iceveil.api import Refusal
-from iceveil.governed import data_file
+from iceveil.governed import data_file, encoding
 from iceveil.governed.counts import weights
 from iceveil.source import formats
 from tests.governed.harness import keep, mask, metric, running
@@ -184,3 +184,19 @@ async def test_a_row_group_that_is_too_large_to_decode_at_once_fills_its_slots_a
     assert served[0] == served[1]
     expected = [row | {"text": row["text"][:8]} for row in rows[1000:] if row["id"] % 3]
     assert pq.read_table(io.BytesIO(served[1])).to_pylist() == expected
+
+
+async def test_columns_that_dictionaries_make_large_are_not_spelt_out_together(tmp_path, proxy, monkeypatch):
+    names, rng = [f"b{number}" for number in range(6)], random.Random(0)
+    table = LocalTable(tmp_path / "t", schema_of(id="long", **dict.fromkeys(names, "binary")))
+    cells = pa.array(rng.choices([rng.randbytes(1400) for _ in range(20)], k=15_000))
+    table.append(pa.table({"id": range(len(cells)), **dict.fromkeys(names, cells)}))
+    held, encode_within = [], encoding.encode_within
+
+    def measured(columns, sizes):
+        held.append(sum(values.nbytes for _, values in columns))
+        return encode_within(columns, sizes)
+
+    monkeypatch.setattr(encoding, "encode_within", measured)
+    assert len(await proxy.ids(proxy.copy(table.table, [keep("id > 0")]))) == len(cells) - 1
+    assert sum(held) > 5 * cells.nbytes and max(held) < 2 * cells.nbytes

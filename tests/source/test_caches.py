@@ -2,6 +2,7 @@
 
 import gc
 import json
+import pickle
 import tracemalloc
 
 import pytest
@@ -40,3 +41,16 @@ def test_parsed_schemas_are_bounded_by_bytes():
     fields = [schema["fields"][0] | {"doc": "d" * MIB}]
     assert bytes_kept_by(lambda: [parse_schema({"schema-id": n, "fields": fields}) for n in range(60)]) < 32 * MIB
     size_caches(budget_of(None, 1))
+
+
+def test_a_data_file_does_not_carry_the_statistics_of_its_deletes(tmp_path):
+    row = {f"c{number}": "x" * 16 for number in range(200)}
+    table = LocalTable(tmp_path, schema_of(**dict.fromkeys(row, "string")))
+    table.append([row])
+    delete = table.equality_deletes([row], schema=table.schema)
+    table.commit(
+        *(NewFile(0, delete.fields | {"equality_ids": [1], "file_path": f"{delete.path}{n}"}) for n in range(50))
+    )
+    [file] = list_files(table.source, None, table.schema)
+    assert len(file.deletes) == 50
+    assert len(pickle.dumps(file.deletes)) < 50 * 1000

@@ -1,6 +1,7 @@
 """Parquet files that are damaged, encrypted, oddly marked, or far larger decoded than stored."""
 
 import base64
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.orc
@@ -151,3 +152,14 @@ def test_a_long_default_counts_towards_a_batch(tmp_path):
         assert batch.nbytes < MOST_BYTES
         ids += batch["id"].to_pylist()
     assert ids == list(range(10_000))
+
+
+def test_a_footer_whose_schema_contradicts_its_chunks_is_refused_and_does_not_end_the_process(tmp_path):
+    table = LocalTable(tmp_path, SCHEMA)
+    table.commit(file := table.data_file(ROWS))
+    path = Path(file.path.removeprefix("file://"))
+    content = bytearray(path.read_bytes())
+    content[content.rindex(b"\x25\x02\x18\x05email") + 1] ^= 16  # One bit of the column's repetition.
+    path.write_bytes(content)
+    with pytest.raises(Refusal, match="cannot read this table exactly"):
+        list(batches(table))

@@ -221,22 +221,20 @@ def encode(
 
 
 def encode_within(
-    columns: Sequence[ParquetColumn], arrays: Sequence[pa.Array], sizes: Mapping[int, int]
-) -> dict[int, bytes]:
-    """By leaf id, pages that fit its slot and then the padding's header. A leaf that never fits is left out.
+    columns: Sequence[tuple[ParquetColumn, pa.Array]], sizes: Mapping[int, int]
+) -> dict[int, bytes] | None:
+    """By leaf id, pages that fit its slot and then the padding's header. None if no effort will do for some leaf.
 
     Columns that get the same effort are encoded in one call, since a call costs more than a small chunk does.
     """
     filled: dict[int, bytes] = {}
-    pending = [
-        (c, array, _efforts(c, array, sizes[c.leaves[0].field_id])) for c, array in zip(columns, arrays, strict=True)
-    ]
+    pending = [(column, array, _efforts(column, array, sizes[column.leaves[0].field_id])) for column, array in columns]
     while pending:
         batches: dict[Any, list[tuple[ParquetColumn, pa.Array]]] = defaultdict(list)
         for column, array, efforts in pending:
             batches[next(efforts, None)].append((column, array))
         if None in batches:
-            break
+            return None
         for (number, is_coded), batch in batches.items():
             alike, values = zip(*batch, strict=True)
             chunks = encode(alike, values, _SLOT_EFFORTS[number], dictionaries=is_coded)

@@ -57,6 +57,7 @@ _INLINE_SIZE = 4096
 # Row groups are spread over a larger file, since engines split it into tasks by its declared size.
 _SPREAD_SIZE = 64 * MIB
 _LARGEST_MASKED_INPUT = 256 * MIB
+_BATCH_SIZE = 16 * MIB
 
 Keep = Callable[[str, bytes | memoryview], None]
 """Takes one part of a chunk, under its key."""
@@ -567,12 +568,13 @@ def fill_slots(wanted: Wanted, keep: Keep) -> None:
             columns = [column for column in compiled.outputs if column.field_id in ids]
             columns = [c if c.name in compiled.changed else _as_stored(c, data.find(c)) for c in columns]
             slots = {segment.leaf: segment for segment in segments}
-            values = _governed_values(compiled, data, group, columns, visible_in(data, group))
-            filled = encoding.encode_within(columns, values, {leaf: slot.size for leaf, slot in slots.items()})
-            if len(filled) < len(slots):
-                raise Misfit
-            for leaf, content in filled.items():
-                _keep_parts(keep, slots[leaf].part_keys(wanted.source), memoryview(content))
+            for batch in _governed_values(compiled, data, group, columns, visible_in(data, group)):
+                filled = encoding.encode_within(batch, {leaf: slot.size for leaf, slot in slots.items()})
+                if filled is None:
+                    raise Misfit
+                for leaf, content in filled.items():
+                    _keep_parts(keep, slots[leaf].part_keys(wanted.source), memoryview(content))
+                batch.clear()
 
     without_cells(run, task.file, task.redaction)
 
@@ -583,20 +585,26 @@ def _governed_values(
     group: RowGroup,
     columns: Sequence[ParquetColumn],
     visible: pl.Series | None,
-) -> list[pa.Array]:
-    """Each column's values in a row group. One that is streamed is masked as it comes, and never held raw."""
-    pieces: list[list[pa.Array]] = []
+) -> Iterator[list[tuple[ParquetColumn, pa.Array]]]:
+    """A row group's columns with their values, a few at a time. A streamed one is masked as it comes."""
+    pieces: list[list[pa.Array]] = [[] for _ in columns]
+    batch, size = [], 0
     for start, frame in data.frames(compiled, compiled.inputs_of(columns), [group], visible):
+        is_whole, is_last = frame.height == len(group.positions), start + frame.height == group.positions.stop
         rows = frame if visible is None else frame.filter(visible.slice(start - group.positions.start, frame.height))
-        for at, column in enumerate(columns):
+        for column, held in zip(columns, pieces, strict=True):
             needed = _masked_input(compiled, column, rows) if column.name in compiled.changed else 0
-            if needed + sum(piece[at].nbytes for piece in pieces) > _LARGEST_MASKED_INPUT:
+            if needed + sum(piece.nbytes for piece in held) > _LARGEST_MASKED_INPUT:
                 raise Misfit
-        if frame.height == len(group.positions):
-            return compiled.govern(rows, columns, as_views=True)
-        if rows.height:
-            pieces.append(compiled.govern(rows, columns))
-    return [pa.concat_arrays(arrays) for arrays in zip(*pieces, strict=True)]
+            held += compiled.govern(rows, [column], as_views=is_whole) if rows.height else ()
+            if is_last:
+                batch.append((column, held[0] if is_whole else pa.concat_arrays(held)))
+                held.clear()
+                # A dictionary can make a column's values far larger than its slot.
+                if (size := size + batch[-1][1].get_total_buffer_size()) > _BATCH_SIZE:
+                    yield batch
+                    batch, size = [], 0
+    yield batch
 
 
 def _masked_input(compiled: CompiledPolicy, column: ParquetColumn, frame: pl.DataFrame) -> int:

@@ -7,7 +7,7 @@ declared length for each manifest, and a manifest is written when it is opened. 
 from asyncio import Lock
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import astuple
 from functools import cached_property, partial
 from itertools import groupby
@@ -37,9 +37,7 @@ from iceveil.store.cache import Cache
 
 # Manifests are governed a few at a time: enough to count their files side by side, in bounded memory.
 _BATCH_FILES = 5000
-# A parsed manifest takes about this many times its compressed length.
-_PARSED_SIZE = 20
-# Writing a longer manifest takes more time than fetching its source does.
+# A caller's longer manifests are written one at a time.
 _LONG_MANIFEST = MIB // 2
 # If a manifest outgrows its declared length, text bounds are cut to these many characters. The last always fits.
 _TEXT_LENGTHS = (None, 16, 5)
@@ -91,13 +89,10 @@ class Manifests:
     async def read_manifest(self, table: GovernedTable, name: ManifestName, owner: Owner) -> Piece:
         """A manifest. It is refused unless the list of a snapshot that the reader may have holds it."""
 
-        async def write(snapshot: _Snapshot, part: _Part) -> Piece:
+        async def write() -> Piece:
             if snapshot.declared(part):
                 job = partial(snapshot.write_declared, part, name.size)
-                assert part.source
-                # Side by side they would share the interpreter and all end last, with the engine idle meanwhile.
-                async with self._turns.setdefault(owner, Lock()) if name.size > _LONG_MANIFEST else nullcontext():
-                    content = await self._workers.read(owner, job, _PARSED_SIZE * part.source.length + 2 * name.size)
+                content = await self._workers.read(owner, job, _parsed_size(part) + 2 * name.size)
             else:
                 with Allowance(owner) as allowance:
                     sources = await self._workers.read(owner, partial(snapshot.sources, part))
@@ -107,8 +102,15 @@ class Manifests:
                 raise NoLongerListed
             return await self._workers.read(owner, partial(self._keep, name.key, content, owner))
 
-        found = await self._workers.read(owner, partial(self._search, table, name))
-        return await self._find(name.key, owner) or await self._writing.join(name.key, lambda: write(*found))
+        snapshot, part = await self._workers.read(owner, partial(self._search, table, name))
+        if content := await self._find(name.key, owner):
+            return content
+        if name.size <= _LONG_MANIFEST or not snapshot.declared(part):
+            return await self._writing.join(name.key, write)
+        # Sources are fetched side by side. Written so, manifests would all end last, with the engine idle meanwhile.
+        await self._workers.read(owner, lambda: len(snapshot.sources(part)), _parsed_size(part))
+        async with self._turns.setdefault(owner, Lock()):
+            return self._contents.get(name.key) or await self._writing.join(name.key, write)
 
     def snapshot(self, table: GovernedTable, snapshot_id: int, care: Care) -> "_Snapshot":
         """What a snapshot's list is made from. It blocks."""
@@ -408,6 +410,11 @@ class _Snapshot:
         old = {each.origin for each in self._parent.manifests}
         new = [each for each in self.files.manifests if each.origin not in old]
         return {file.id for _, files in self.files.by_manifest(new) for file in files}
+
+
+def _parsed_size(part: _Part) -> int:
+    """A parsed manifest takes about twenty times its compressed length."""
+    return 20 * part.source.length if part.source else 0
 
 
 def _origins(manifests: Sequence[Manifest]) -> str:

@@ -90,8 +90,8 @@ PAGE_HEADER = ThriftStruct(
     dictionary=(7, ThriftStruct(values=(1, I32), encoding=(2, I32))),
     v2=(8, ThriftStruct(values=(1, I32), encoding=(4, I32))),
 )
-
-
+_CHUNK_SIZE = ThriftStruct(metadata=(3, ThriftStruct(size=(7, I64))))
+_CHUNK_SIZES = ThriftStruct(row_groups=(4, [ThriftStruct(columns=(1, [_CHUNK_SIZE]))]))
 BLOOM_HEADER = ThriftStruct(size=(1, I32), algorithm=(2, _EMPTY), hash=(3, _EMPTY), compression=(4, _EMPTY))
 
 
@@ -125,6 +125,12 @@ def footer_size(tail: memoryview) -> int:
 def read_footer(tail: memoryview) -> Record:
     """Parse the footer at the end of `tail`."""
     return decode(FOOTER, bytes(tail[-footer_size(tail) : -8]))[0]
+
+
+def chunk_sizes(footer: bytes) -> list[list[int]]:
+    """The stored size of each row group's chunks. Asking Arrow about a damaged chunk would end the process."""
+    groups = decode(_CHUNK_SIZES, footer)[0]["row_groups"]
+    return [[column["metadata"]["size"] for column in group["columns"]] for group in groups]
 
 
 def place_row_group(chunks: Iterable[Record], paths: Iterable[Sequence[bytes]], rows: int, offset: int) -> Record:

@@ -20,7 +20,7 @@ from pyroaring import AbstractBitMap, BitMap, BitMap64, FrozenBitMap
 from iceveil.api import Json, Table
 from iceveil.memory import SizedCache
 from iceveil.source.errors import Unreadable, reading
-from iceveil.source.files import SourceFile, Storage
+from iceveil.source.files import RecordedStats, SourceFile, Storage
 from iceveil.source.partitions import FLOATS, after_prefix, is_unpartitioned
 from iceveil.source.rows import read_delete_file, read_file
 from iceveil.source.schemas import arrow_schema, select_ids
@@ -30,6 +30,8 @@ FILE_PATH_ID = 2147483546
 # Bounds of up to this length are cut from many paths, as by Iceberg's default of truncate(16).
 _SHORT_PATH = 16
 _FILE_PATH = PrimitiveColumn(FILE_PATH_ID, ("file_path",), "string", required=True)
+# A delete file goes along with each data file that it may apply to, and its statistics would be most of it.
+_NO_STATS = RecordedStats({})
 
 
 class DeleteIndex:
@@ -49,7 +51,7 @@ class DeleteIndex:
         self._equality: dict[Hashable, list[SourceFile]] = defaultdict(list)
         self.size = 0
         for file in files:
-            self.size += 1500
+            self.size += 1000
             if file.content == DataFileContent.EQUALITY_DELETES:
                 self._add_equality(file)
             else:
@@ -70,6 +72,7 @@ class DeleteIndex:
 
     def _add_positions(self, file: SourceFile) -> None:
         paths = file_statistics(file, [_FILE_PATH])[FILE_PATH_ID]
+        file = replace(file, recorded=_NO_STATS)
         if file.referenced_data_file is not None:
             self._by_path[file.referenced_data_file].append(file)
         elif file.format == FileFormat.PUFFIN:
@@ -85,7 +88,7 @@ class DeleteIndex:
             if not ids or len(columns_of(schema)) != len(set(ids)):
                 raise Unreadable("an equality delete compares a column that is not primitive, or that no schema has")
         partition = None if is_unpartitioned(file.spec) else _partition_key(file)
-        self._equality[partition].append(replace(file, key_schema=schema))
+        self._equality[partition].append(replace(file, key_schema=schema, recorded=_NO_STATS))
 
 
 def _partition_key(file: SourceFile) -> Hashable:

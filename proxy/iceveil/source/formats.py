@@ -12,7 +12,7 @@ import pyarrow.orc
 import pyarrow.parquet as pq
 
 from iceveil.memory import MIB
-from iceveil.parquet.format import with_maps_as_lists
+from iceveil.parquet.format import chunk_sizes, with_maps_as_lists
 from iceveil.source.avro import AvroFile, without_null
 from iceveil.source.errors import Unreadable
 from iceveil.source.schemas import FIELD_ID, scaled
@@ -30,7 +30,7 @@ class ParquetRows:
 
     def __init__(self, file: pa.NativeFile, row_groups: Sequence[int] | None = None) -> None:
         self._file = file
-        self._metadata = read_footer(file)
+        self._metadata, self._chunk_sizes = read_footer(file)
         self._row_groups = range(self._metadata.num_row_groups) if row_groups is None else row_groups
         self._parquet = self._open(pre_buffer=True)
         self.fields = list(self._parquet.schema_arrow)
@@ -83,8 +83,7 @@ class ParquetRows:
         groups: list[int] = []
         total = 0
         for index in self._row_groups:
-            group = self._metadata.row_group(index)
-            size = sum(group.column(leaf).total_compressed_size for leaf in leaves)
+            size = sum(self._chunk_sizes[index][leaf] for leaf in leaves)
             if groups and total + size > _FETCH_BYTES:
                 yield groups, total
                 groups, total = [], 0
@@ -175,8 +174,8 @@ _TAIL_BYTES = 64 * 1024
 _SIGNATURE_BYTES = 28
 
 
-def read_footer(file: pa.NativeFile) -> pq.FileMetaData:
-    """The metadata of a file that is not encrypted. Asking Arrow about an encrypted column would end the process."""
+def read_footer(file: pa.NativeFile) -> tuple[pq.FileMetaData, list[list[int]]]:
+    """The metadata and chunk sizes of a file that is not encrypted. An encrypted column would end the process."""
     tail = _last_bytes(file, _TAIL_BYTES)
     size = int.from_bytes(tail[-8:-4], "little")
     if tail.endswith(b"PARE"):
@@ -192,7 +191,7 @@ def read_footer(file: pa.NativeFile) -> pq.FileMetaData:
         metadata = _parse(footer := with_maps_as_lists(footer))
     if _is_signed(footer):
         raise Unreadable("Parquet encryption is not supported")
-    return metadata
+    return metadata, chunk_sizes(footer)
 
 
 def is_relabelled_map(kind: pa.DataType) -> bool:
