@@ -10,7 +10,7 @@ import pytest
 
 from iceveil.api import AuditQuery, column_readers, total_records
 from iceveil_plugins.audit.commands import audit
-from tests.support.audit_trail import make_record
+from tests.support.audit_trail import CHAIN_KEY, make_record, write_trail
 from tests.support.plugin_commands import run_command
 
 IDS = {"id": 1, "email": 2, "mail": 2, "address": 3, "address.zip": 4, "address.city": 5}
@@ -151,6 +151,25 @@ def test_a_table_is_followed_through_a_rename(condition):
     assert found.notes == ["A renamed table's reads count under its other names too: demo.users."]
 
 
+async def test_the_evidence_for_a_renamed_table_is_found_under_its_new_name(tmp_path):
+    january = {"query_start_time": "2026-01-05T10:00:00.000Z"}
+    records = [
+        served({"email": False}, **january) | {"query_id": "wanted"},
+        served({"id": False}, **january),
+        served({"email": False}, uuid="a table that took the old name", **january),
+        request("RenameTable", table="crm.people", uuid="demo.users", user_name="admin"),
+    ]
+    await write_trail(tmp_path, [make_record(**each) for each in records])
+    question = ("query", "--json", "--table", "crm.people", "--column", "email", "--until", "2026-02-01")
+
+    def ask(*more):
+        return json.loads(run_command(audit, {"file": {"directory": tmp_path}}, *question, *more).stdout)
+
+    assert [each["query_id"] for each in ask("--user", "ana")] == ["wanted"]
+    assert [each["table"] for each in ask("--by", "table")] == ["demo.users"]
+    assert ask("--column", "address") == []
+
+
 def test_a_user_is_also_the_service_that_acted_for_others():
     records = [
         served({"email": False}, user_name=user, actor=actor) for user, actor in (("ana", "trino"), ("bob", None))
@@ -163,7 +182,7 @@ def test_a_trail_of_5107bea(tmp_path):
 
     def ask(table, column):
         arguments = ("query", "--json", "--by", "user", "--table", table, "--column", column)
-        result = run_command(audit, {"file": {"directory": trail}}, *arguments)
+        result = run_command(audit, {"file": {"directory": trail, "chain_key": CHAIN_KEY}}, *arguments)
         return {row["user"]: row["saw"] for row in json.loads(result.stdout)}, result.stderr
 
     assert ask("raw.orders", "totals") == ({"ana": "possible"}, "")

@@ -26,6 +26,7 @@ from iceveil.api import (
     counted_as,
     did_you_mean,
     event_of,
+    following_renames,
     is_simulated,
     objects_in,
     parse_period,
@@ -132,9 +133,12 @@ def query(
             rows, notes, _ = column_readers(search.totals, wanted)
             is_found = _print_totals(rows, ["user", "saw", "last_at"], form, limit)
         elif by:
-            is_found = _print_totals(_totals(search, wanted, by), [by], form, limit)
+            is_found = _print_totals(_totals(search, following_renames(search.totals, wanted), by), [by], form, limit)
         else:
-            is_found = _print_records(search, wanted, form, limit or (_TABLE_ROWS if form == "table" else None))
+            followed = following_renames(search.totals, wanted)
+            is_found = _print_records(search, followed, form, limit or (_TABLE_ROWS if form == "table" else None))
+        if search.has_unchecked_ends:
+            notes.append("head.json is missing or does not verify, so the trail may lack its first or last records.")
         for note in chain(notes, () if is_found else _hints(search, wanted)):
             click.echo(printable(note), err=True)
     for problem in search.damage:

@@ -256,6 +256,7 @@ class Search:
         self._head = read_head(directory, signer)
         self._segments = list_segments(directory) if directory.exists() else []
         self._first_seq = later.first_seq if (later := read_head(directory, signer)) else None
+        self.has_unchecked_ends = bool(self._segments) and later is None
         self.damage: dict[str, int] = {}
         """What is wrong, and with how many records."""
 

@@ -63,6 +63,14 @@ def _overlaps(one: str, other: str) -> bool:
     return one.startswith(other) or other.startswith(one)
 
 
+_Table = tuple[str | None, str]
+"""A warehouse, and a table's UUID or, in a record that lacks it, its name."""
+
+
+def _table_key(record: Json, table: Json) -> _Table:
+    return record.get("warehouse"), table.get("objectId") or table["objectName"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class AuditQuery:
     """The conditions of a search. A record must meet each that is set. Times are in UTC."""
@@ -71,8 +79,8 @@ class AuditQuery:
     """The record's user, or its actor."""
     table: str | None = None
     """A table pattern, matched in any letter case."""
-    aliases: frozenset[str] = frozenset()
-    """Other names that those tables have had, which meet the condition too."""
+    followed: frozenset[_Table] = frozenset()
+    """Tables that meet that condition under any name."""
     column: str | None = None
     policy: str | None = None
     outcome: str | None = None
@@ -114,7 +122,7 @@ class AuditQuery:
 
     def covers(self, table: str) -> bool:
         """Whether an object's name, as records spell it, meets the condition on tables."""
-        return self.table is None or table in self.aliases or _is_table(self.table, table)
+        return self.table is None or _is_table(self.table, table)
 
     @cached_property
     def error_ids(self) -> frozenset[str]:
@@ -146,13 +154,16 @@ class AuditQuery:
     def _touches(self, record: Json) -> bool:
         """Whether the table, the column and the policy are found together, and not each somewhere in the record."""
         for policy in record["policies_referenced"]:
-            if self.policy in (None, policy["policyName"]) and self._is_on(policy["objectName"], [policy]):
+            if self.policy in (None, policy["policyName"]) and self._is_on(record, policy["objectName"], [policy]):
                 return True
         objects = objects_in(record) if self.policy is None else ()
-        return any(self._is_on(each["objectName"], each.get("columns", ())) for each in objects)
+        return any(self._is_on(record, each["objectName"], each.get("columns", ())) for each in objects)
 
-    def _is_on(self, table: str, columns: Iterable[Json]) -> bool:
-        if not (is_covered := self.covers(table)) or self.column is None:
+    def _is_on(self, record: Json, table: str, columns: Iterable[Json]) -> bool:
+        is_covered = self.covers(table) or any(
+            each["objectName"] == table and _table_key(record, each) in self.followed for each in objects_in(record)
+        )
+        if not is_covered or self.column is None:
             return is_covered
         wanted = _column_key(self.column)
         return any(each.get("columnName") and _overlaps(wanted, _column_key(each["columnName"])) for each in columns)
@@ -370,24 +381,45 @@ class ColumnReaders(NamedTuple):
 @contextmanager
 def collector_paused() -> Iterator[None]:
     """Pause garbage collection, which would take a quarter of the time: totals are many small objects, in no cycle."""
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.enable()
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
+def following_renames(total: Totaller, query: AuditQuery) -> AuditQuery:
+    """Widen a search for a table's column to the table's other names, so that it finds what `column_readers` counts."""
+    if query.table is None or query.column is None:
+        return query
+
+    in_any_table = AuditQuery(column=query.column)
+
+    def tables(record: Json) -> list[tuple[_Table, bool, bool]]:
+        has_column = in_any_table.matches_operation(record)
+        return [(_table_key(record, each), query.covers(each["objectName"]), has_column) for each in objects_in(record)]
+
+    # A table may have got the name that was asked for only after the period.
+    [found] = total(AuditQuery(since=query.since, end=query.end), [Grouping(tables)]).groups
+    followed = frozenset(table for ((table, is_named, _),) in found if is_named)
+    may_match = any(has_column and table in followed for ((table, _, has_column),) in found)
+    # An empty period spares a second reading that would find nothing.
+    return replace(query, followed=followed, until=query.until if may_match else datetime.fromtimestamp(0, UTC))
 
 
 @collector_paused()
 def column_readers(total: Totaller, query: AuditQuery) -> ColumnReaders:
     """Find who saw `query.column`, among the users with a record that meets the query's other conditions."""
     period, sightings = AuditQuery(since=query.since, until=query.until, end=query.end), _Sightings(query)
-    if query.table and query.until:  # A table may have got the name that was asked for only after the period.
-        later = AuditQuery(table=query.table, since=query.until, end=query.end)
-        total(later, [Grouping(sightings.tables_in, relabel=sightings.note_names)])
+    if query.until:  # The period's own names are found as it is read.
+        sightings.asked.update(following_renames(total, replace(query, since=query.until)).followed)
     [found], damaged, begins = total(period, [Grouping(sightings.tables_in, ("user",), sightings.sights)])
     # Conditions such as a policy only choose the users. `ServeFiles`, which says what they were sent, names no policy.
     if any((query.policy, query.outcome, query.shadow_outcome, query.event, query.query_id, query.error)):
-        asked = replace(query, column=None, aliases=frozenset(sightings.aliases))
+        asked = replace(query, column=None, followed=frozenset(sightings.asked))
         [chosen] = total(asked, [Grouping(lambda _: [None], ("user",))]).groups
         found = {(label, user): each for (label, user), each in found.items() if (None, user) in chosen}
     by_user: dict[str, list[tuple[Sight, str | None, Total]]] = defaultdict(list)
@@ -417,8 +449,6 @@ def column_readers(total: Totaller, query: AuditQuery) -> ColumnReaders:
     return ColumnReaders([row for row in rows if row["user"] not in offered], notes, damaged)
 
 
-_Table = tuple[str | None, str]
-"""A warehouse, and a table's UUID or, in a record that lacks it, its name."""
 _Request = tuple[str | None, bool, str | None]
 """Its actor, whether it is a preview, and what it is `counted_as`."""
 _Touch = tuple[_Table, str, Exposure, _Request | None]
@@ -433,7 +463,7 @@ class _Sightings:
         self._counted = AuditQuery(listing=query.listing, except_source=query.except_source)
         self._key = _column_key(self._column)
         self._is_related = cache(lambda name: _overlaps(self._key, _column_key(name)))
-        self._asked: set[_Table] = set()
+        self.asked: set[_Table] = set()
         self.aliases: set[str] = set()
         """The other names of the tables that were asked about."""
         self.fields: dict[_Table, frozenset[int]] = {}
@@ -443,23 +473,14 @@ class _Sightings:
         opened = _objects_opened(record) if self._counted.matches_operation(record) else []
         request = record.get("actor"), event_of(record) in _PREVIEWS, counted_as(record)
         return [
-            (
-                (record.get("warehouse"), each.get("objectId") or each["objectName"]),
-                each["objectName"],
-                exposure(record, each),
-                request if each in opened else None,
-            )
+            (_table_key(record, each), each["objectName"], exposure(record, each), request if each in opened else None)
             for each in objects_in(record)
         ]
 
-    def note_names(self, records: Sequence[Sequence[_Touch]]) -> Iterable[tuple[()]]:
-        self._asked.update(table for touches in records for table, name, _, _ in touches if self._query.covers(name))
-        return [()] * len(records)
-
     def sights(self, records: Sequence[Sequence[_Touch]]) -> Iterator[list[tuple[Sight, _Request]]]:
-        self.note_names(records)
+        self.asked.update(table for touches in records for table, name, _, _ in touches if self._query.covers(name))
         ids_in, saw = cache(self._ids_in), cache(Exposure.saw)
-        for table, name, listed, _ in (touch for touches in records for touch in touches if touch[0] in self._asked):
+        for table, name, listed, _ in (touch for touches in records for touch in touches if touch[0] in self.asked):
             if not self._query.covers(name):
                 self.aliases.add(name)
             if (ids := ids_in(listed)) is not None:

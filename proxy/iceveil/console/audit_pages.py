@@ -12,7 +12,7 @@ from iceveil.api import CONSOLE_SOURCE, AuditPage, AuditQuery, BadRequest, Patte
 from iceveil.catalog.errors import NotFound
 from iceveil.console.rendering import OUTCOMES, redirect, respond
 from iceveil.console.visit import PAGE_SIZE, Page, Visit
-from iceveil.steward.audit import column_readers, export_trail, search_trail
+from iceveil.steward.audit import can_read_back, column_readers, export_trail, search_trail
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _PARAMETERS = ("user", "table", "column", "policy", "outcome", "since", "until", "hide_console", "at")
@@ -24,8 +24,8 @@ async def search(visit: Visit) -> Page | web.Response:
     if "at" not in visit.query:
         # With its moment and the trail's end in the address, a search gives the same rows to whoever opens it later.
         # The moment alone would not do: a record is written after its request began, `ServeFiles` a minute after.
-        visit.entry.is_recorded = False
         end = (await visit.background.call(search_trail, config, AuditQuery(), None, 1)).end
+        visit.entry.is_recorded = False
         now = datetime.now(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
         return redirect(visit.links.to("audit", **visit.query, at=f"{now}~{end}" if end else now))
     found, check = await asyncio.gather(
@@ -34,7 +34,7 @@ async def search(visit: Visit) -> Page | web.Response:
     )
     visit.audit_query(*_PARAMETERS, found=found.records)
     context = {"found": found, "check": check, "period": (query.since, query.until)}
-    if query.column:
+    if query.column and can_read_back(config):
         readers = await visit.background.call(column_readers, config, query)
         context |= {"readers": visit.slice(readers.rows, 20, "readers_page"), "notes": readers.notes}
     return Page("audit", context)
@@ -81,7 +81,7 @@ async def _search(visit: Visit, query: AuditQuery, if_none: str) -> AuditPage:
     if found.records:
         return found
     if found.damaged:
-        raise NotFound("No intact record matches, but the trail has damaged ones. `iceveil audit verify` names them")
+        raise NotFound("No intact record matches, but some are missing or damaged. `iceveil audit verify` names them")
     raise NotFound(f"{if_none}. It may have expired, or be in another replica's trail")
 
 

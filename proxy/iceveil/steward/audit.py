@@ -54,6 +54,8 @@ _EVER = datetime.fromtimestamp(0, UTC)
 def search_trail(config: Config, query: AuditQuery, cursor: str | None, limit: int) -> AuditPage:
     """Find one page of the matching records, newest first."""
     with _reading(config, SearchableSink, "searched") as (sink, options):
+        if can_read_back(config):
+            query = api.following_renames(partial(total_trail, config), query)
         page = sink.search_records(options, query, cursor, limit)
         # A sink may have been written before some of the conditions were.
         return replace(page, records=list(filter(query.matches, page.records)))
@@ -81,6 +83,11 @@ def column_readers(config: Config, query: AuditQuery) -> ColumnReaders:
     """Find who saw `query.column`, as `iceveil audit query --by user` does."""
     found = api.column_readers(partial(total_trail, config), query)
     return found._replace(notes=[f"{DAMAGED}. Others may have seen it.", *found.notes]) if found.damaged else found
+
+
+def can_read_back(config: Config) -> bool:
+    """Whether some sink's records can be totalled."""
+    return any(isinstance(spec.factory, ReadableSink) for spec in config.specs("audit"))
 
 
 def total_trail(config: Config, query: AuditQuery, groupings: Sequence[Grouping]) -> AuditTotals:
@@ -189,7 +196,7 @@ class Usage:
 @collector_paused()
 def recorded_usage(config: Config, since: datetime) -> Usage | None:
     """Sum up the trail from a time on, or return None if no sink can be read back. It blocks."""
-    if not any(isinstance(spec.factory, ReadableSink) for spec in config.specs("audit")):
+    if not can_read_back(config):
         return None
     [found], damaged, begins = total_trail(config, AuditQuery(since=since), [Grouping(_uses, ("user", "roles"))])
     if damaged:

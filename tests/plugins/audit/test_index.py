@@ -158,6 +158,13 @@ def test_a_gap_counts_for_the_periods_that_it_may_lie_in(trail, day, is_in_perio
     assert bool(page.damaged) == is_in_period
 
 
+def test_a_trail_without_its_head_is_said_to_have_unchecked_ends(trail):
+    trail_files(trail)[-1].unlink()
+    (trail / "head.json").unlink()
+    result = run_command(audit, {"file": {"directory": trail}}, "query", "--user", "nobody")
+    assert (result.exit_code, "may lack its first or last records" in result.stderr) == (0, True)
+
+
 async def test_what_retention_removed_is_no_gap(tmp_path):
     await write_trail(tmp_path, varied(range(20)), max_file_size=4000)
     (first := trail_files(tmp_path)[0]).rename(first.with_name(f"audit-2026-01-05{first.name[16:]}"))
