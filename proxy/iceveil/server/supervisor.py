@@ -36,6 +36,8 @@ _RESTART_DELAY_SECONDS = 1
 def run(config: Config) -> int:
     """Serve until told to stop. Returns the exit status."""
     configure_logs(config.settings.log_level)
+    # Arrow's own allocator clears megabytes for each thread that first uses it, which costs a short query a tenth.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     with tempfile.TemporaryDirectory(prefix="iceveil-workers-") as directory:
         if config.settings.workers > 1:
             os.environ[WORKERS_DIRECTORY] = directory
