@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from statistics import median
 from typing import TypeVar
 
 import orjson
@@ -100,9 +101,10 @@ def _searches(setup: Deployment, tables: list[str], records: int) -> Iterator[Fi
         "The console's overview": lambda: recent_activity(config, 1).users,
     }
     for name, ask in of_a_day.items():
-        took, is_right = _processor_time(ask)
-        assert is_right, name
-        yield Figure(f"{name} in the last day's {records // 30:,} records / one second", took, 1, "s", "≤ 1")
+        # Three, since one collection of this process's own garbage can take half a second.
+        times, are_right = zip(*(_processor_time(ask) for _ in range(3)), strict=True)
+        assert all(are_right), name
+        yield Figure(f"{name} in the last day's {records // 30:,} records / one second", median(times), 1, "s", "≤ 1")
     shutil.rmtree(directory)
 
 

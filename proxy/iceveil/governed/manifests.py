@@ -32,11 +32,14 @@ from iceveil.governed.workers import Owner, Workers
 from iceveil.memory import MIB, SizedCache
 from iceveil.opaque import without_stand_ins
 from iceveil.source import Manifest, PartitionField, SnapshotFiles, SourceFile, Unreadable, bound_bytes, kind_of
+from iceveil.source.manifests import fetch_ahead
 from iceveil.source.storage import StorageFault
 from iceveil.store.cache import Cache
 
 # Manifests are governed a few at a time: enough to count their files side by side, in bounded memory.
 _BATCH_FILES = 5000
+# A parsed manifest takes about this many times its compressed length.
+_PARSED_SIZE = 20
 # A caller's longer manifests are written one at a time.
 _LONG_MANIFEST = MIB // 2
 # If a manifest outgrows its declared length, text bounds are cut to these many characters. The last always fits.
@@ -92,7 +95,8 @@ class Manifests:
         async def write() -> Piece:
             if snapshot.declared(part):
                 job = partial(snapshot.write_declared, part, name.size)
-                content = await self._workers.read(owner, job, _parsed_size(part) + 2 * name.size)
+                assert part.source
+                content = await self._workers.read(owner, job, _PARSED_SIZE * part.source.length + 2 * name.size)
             else:
                 with Allowance(owner) as allowance:
                     sources = await self._workers.read(owner, partial(snapshot.sources, part))
@@ -105,10 +109,10 @@ class Manifests:
         snapshot, part = await self._workers.read(owner, partial(self._search, table, name))
         if content := await self._find(name.key, owner):
             return content
-        if name.size <= _LONG_MANIFEST or not snapshot.declared(part):
+        if name.size <= _LONG_MANIFEST or not (part.source and snapshot.declared(part)):
             return await self._writing.join(name.key, write)
-        # Sources are fetched side by side. Written so, manifests would all end last, with the engine idle meanwhile.
-        await self._workers.read(owner, lambda: len(snapshot.sources(part)), _parsed_size(part))
+        # Only the fetch gains from running beside others. The rest takes longer so, and leaves the engine idle.
+        await self._workers.read(owner, partial(fetch_ahead, table.source, part.source), part.source.length)
         async with self._turns.setdefault(owner, Lock()):
             return self._contents.get(name.key) or await self._writing.join(name.key, write)
 
@@ -410,11 +414,6 @@ class _Snapshot:
         old = {each.origin for each in self._parent.manifests}
         new = [each for each in self.files.manifests if each.origin not in old]
         return {file.id for _, files in self.files.by_manifest(new) for file in files}
-
-
-def _parsed_size(part: _Part) -> int:
-    """A parsed manifest takes about twenty times its compressed length."""
-    return 20 * part.source.length if part.source else 0
 
 
 def _origins(manifests: Sequence[Manifest]) -> str:

@@ -3,11 +3,13 @@
 import hashlib
 import sys
 from collections.abc import Collection, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 from pyiceberg.manifest import (
     MANIFEST_ENTRY_SCHEMAS,
     MANIFEST_LIST_FILE_SCHEMAS,
@@ -78,6 +80,7 @@ def entries_bytes(entries: Collection[SourceFile]) -> int:
 
 _lists = SizedCache(_list_bytes)
 _entries: SizedCache[list[SourceFile]] = SizedCache(entries_bytes)
+_fetched: SizedCache[pa.Buffer] = SizedCache(len, ttl=30, is_bulk=True)
 
 
 def read_manifest_list(source: Source, snapshot: Json) -> list[Manifest]:
@@ -98,20 +101,30 @@ def read_manifests(source: Source, manifests: Sequence[Manifest]) -> Iterator[tu
     def key(manifest: Manifest) -> Hashable:
         return scope_of(source), manifest, specs[manifest.spec_id]
 
-    def load(manifest: Manifest) -> list[SourceFile]:
+    def parse(manifest: Manifest, fetching: Future[pa.Buffer] | None) -> list[SourceFile]:
+        content = fetching.result() if fetching else _fetched.get(key(manifest)) or _fetch(source, manifest)
         with reading("manifest", manifest.origin.path):
-            return _entries.load(key(manifest), lambda: _parse_manifest(source, manifest, specs[manifest.spec_id]))
+            return _parse_manifest(source, manifest, specs[manifest.spec_id], content)
 
-    # Threads hide an object store's latency; on local disk they would only contend.
+    # Threads hide an object store's latency. They do not parse, which takes half as long again side by side.
     with ThreadPoolExecutor(_PARALLEL_READS, "iceveil-manifests") as pool:
         for batch in _batches(manifests):
-            found = {m: _entries.get(key(m)) for m in batch}
-            far = [m for m, held in found.items() if held is None and len(found) > 1 and _is_remote(source, m)]
-            fetches = {m: pool.submit(load, m) for m in far}
-            for manifest, held in found.items():
-                if held is None:
-                    held = fetches[manifest].result() if manifest in fetches else load(manifest)
-                yield manifest, held
+            far = [m for m in batch if len(batch) > 1 and _entries.get(key(m)) is None and _is_remote(source, m)]
+            fetches = {m: pool.submit(_fetch, source, m) for m in far}
+            for manifest in batch:
+                yield manifest, _entries.load(key(manifest), partial(parse, manifest, fetches.get(manifest)))
+
+
+def fetch_ahead(source: Source, manifest: Manifest) -> None:
+    """Get a manifest's bytes, so that `read_manifests` will not wait for storage."""
+    key = scope_of(source), manifest, Specs(source.table)[manifest.spec_id]
+    if _entries.get(key) is None:
+        _fetched.load(key, partial(_fetch, source, manifest))
+
+
+def _fetch(source: Source, manifest: Manifest) -> pa.Buffer:
+    with reading("manifest", manifest.origin.path), source.storage.open(manifest.origin.path) as file:
+        return file.read_buffer(file.size())
 
 
 def _batches(manifests: Sequence[Manifest]) -> Iterator[list[Manifest]]:
@@ -179,7 +192,7 @@ def _summary(field: Json | None) -> Summary:
     return Summary(get("contains_null"), get("contains_nan"), get("lower_bound") or b"", get("upper_bound") or b"")
 
 
-def _parse_manifest(source: Source, manifest: Manifest, spec: Spec) -> list[SourceFile]:
+def _parse_manifest(source: Source, manifest: Manifest, spec: Spec, data: pa.Buffer) -> list[SourceFile]:
     (uuid, locations, name_mapping), location, origin = scope_of(source), source.table.location, manifest.origin
 
     def parse(record: Json) -> SourceFile:
@@ -228,12 +241,11 @@ def _parse_manifest(source: Source, manifest: Manifest, spec: Spec) -> list[Sour
             content_size=file.get("content_size_in_bytes"),
         )
 
-    with source.storage.open(origin.path) as opened:
-        is_short, avro = opened.size() < manifest.length, AvroFile(opened, _ENTRY_NAMES)
-        partition = partition_decoder(spec, _child(_child(avro.schema, "data_file"), "partition")["fields"])
-        files = [parse(record) for record in avro.records() if record["status"] != ManifestEntryStatus.DELETED]
+    avro = AvroFile(pa.BufferReader(data), _ENTRY_NAMES)
+    partition = partition_decoder(spec, _child(_child(avro.schema, "data_file"), "partition")["fields"])
+    files = [parse(record) for record in avro.records() if record["status"] != ManifestEntryStatus.DELETED]
     # Avro cannot tell a file that was cut at the end of a block from a whole one.
-    if is_short and len(files) != (manifest.counts and sum(manifest.counts[:2])):
+    if len(data) < manifest.length and len(files) != (manifest.counts and sum(manifest.counts[:2])):
         raise Unreadable("a manifest is cut short")
     return files if manifest.first_row_id is None else list(_with_row_ids(files, manifest.first_row_id))
 
