@@ -1,8 +1,10 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 from iceveil.api import Unavailable
+from iceveil.telemetry.audit import AuditEntry, AuditTrail
 from iceveil.telemetry.plugin_calls import RunningPlugin
 
 
@@ -37,3 +39,16 @@ async def test_a_plugin_that_hangs_is_cancelled_though_it_has_a_longer_timeout_o
     with pytest.raises(Unavailable, match="timed out"):
         await call(hang, timeout=0.01)
     assert ended
+
+
+async def test_a_sink_that_changes_a_record_does_not_change_the_next():
+    names = []
+
+    async def write(record):
+        names.append(record.policies_referenced[0].pop("policyName"))
+
+    trail = AuditTrail([RunningPlugin("audit", "redacting", SimpleNamespace(write=write), 5)])
+    shared = [{"policyName": "mask_email"}]
+    for _ in range(2):
+        await trail.record_result(AuditEntry(policies=shared), 200)
+    assert names == ["mask_email"] * 2

@@ -186,7 +186,8 @@ class AuditTrail:
             warehouse=entry.warehouse,
             direct_objects_accessed=tuple(entry.accessed),
             objects_modified=tuple(entry.modified),
-            policies_referenced=tuple(entry.policies),
+            # Copied, since requests share them and a sink may change what it is given.
+            policies_referenced=tuple(map(dict, entry.policies)),
             additional_properties={**entry.plugin_properties, **properties},
         )
 
