@@ -1,8 +1,10 @@
 """What Spark can and cannot do in MinIO with the credentials that a plan carries under `store.sts`."""
 
+import io
 import uuid
 from types import SimpleNamespace
 
+import fastavro
 import pytest
 
 from iceveil.cli.demo.story import TABLES, seed
@@ -15,6 +17,14 @@ pytestmark = pytest.mark.full
 
 DENIED = "Status Code: 403"
 USERS = TABLES["demo.user_info"].num_rows
+
+
+def put_in_bucket(minio, config, url):
+    """Store what the proxy serves under a URL at that very place, and return it."""
+    served, (bucket, key) = s3(config, url), url.removeprefix("s3://").split("/", 1)
+    assert served.ok
+    minio.client().put_object(Bucket=bucket, Key=key, Body=served.content)
+    return served.content
 
 
 @pytest.fixture(scope="module")
@@ -41,9 +51,12 @@ def world(minio, spark_of, tmp_path_factory):
         with Deployment(tmp_path_factory.mktemp("proxy"), catalog.uri, policies, settings) as proxy:
             for name, role in (("own_copy", RESTRICTED), ("other_copy", "OTHER")):
                 loaded = proxy.http("ana", role).load("demo.user_info")
-                # The plan puts the data files in the bucket, and this read the manifests.
+                # The plan puts only the data files in the bucket. Spark needs their manifests there too.
                 proxy.http("ana", role).plan("demo.user_info")
-                assert s3(loaded["config"], loaded["metadata"]["snapshots"][0]["manifest-list"]).ok
+                put_in_bucket(minio, loaded["config"], loaded["metadata-location"])
+                listed = put_in_bucket(minio, loaded["config"], loaded["metadata"]["snapshots"][0]["manifest-list"])
+                for manifest in fastavro.reader(io.BytesIO(listed)):
+                    put_in_bucket(minio, loaded["config"], manifest["manifest_path"])
                 catalog.sql.register_table(f"demo.{name}", loaded["metadata-location"])
             [credentials] = proxy.http("ana", RESTRICTED).plan("demo.user_info")["storage-credentials"]
             keys = {key: value for key, value in credentials["config"].items() if "refresh" not in key}
@@ -55,12 +68,13 @@ def world(minio, spark_of, tmp_path_factory):
 def test_sparks_read_skips_the_proxy_which_serves_the_same_file_to_others(world):
     [task] = world.proxy.http("ana", RESTRICTED).plan("demo.user_info")["file-scan-tasks"]
     own_endpoint = world.proxy.http("ana", RESTRICTED).load("demo.user_info")["config"]
+    before = world.proxy.metric("iceveil_requests_total", operation="GetObject")
     assert s3(own_endpoint, task["data-file"]["file-path"]).content.startswith(b"PAR1")
-    assert world.proxy.metric("iceveil_requests_total", operation="GetObject") == 1
+    assert world.proxy.metric("iceveil_requests_total", operation="GetObject") == before + 1
 
     assert world.spark.sql("SELECT email FROM proxied.demo.user_info") == [{"email": MASKED}] * USERS
     assert world.proxy.audit(user_name="spark", event="PlanTableScan")
-    assert world.proxy.metric("iceveil_requests_total", operation="GetObject") == 1
+    assert world.proxy.metric("iceveil_requests_total", operation="GetObject") == before + 1
 
 
 def test_the_credentials_open_their_own_copy(world):
