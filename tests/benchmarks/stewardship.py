@@ -83,6 +83,7 @@ def _searches(setup: Deployment, tables: list[str], records: int) -> Iterator[Fi
     phones = ("--column", "phone", "--by", "user")
     questions: dict[str, Callable[[], object]] = {
         "A search with no match": lambda: not query("--table", "ns1.*", "--column", "ssn"),
+        "A search for a column of one table": lambda: query("--table", "ns0.t0", "--column", "phone"),
         "A search by a pasted error": lambda: query("--error", "Table does not exist: ns7.t0", "--limit", "100"),
         "Totals by table": lambda: sum(row["requests"] for row in query("--by", "table")) > records / 2,
         "Who saw a column, in any table,": lambda: {"clear", "possible"} <= {row["saw"] for row in query(*phones)},

@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 from types import SimpleNamespace
 
 import orjson
@@ -21,6 +22,6 @@ async def test_expired_keys_are_renewed_by_the_request_that_brought_them():
     tables = Tables(SimpleNamespace(send=send, upstream=Upstream(uri="http://127.0.0.1")), None)
     warehouse, headers = SimpleNamespace(path_of=lambda _: "/t", properties={}), {DELEGATION: "vended-credentials"}
     loaded = await tables.fetch("caller", warehouse, Resource(("db", "t"), "table"), headers)
-    renewed = await asyncio.to_thread(tables.source(loaded).storage.renewed)
+    renewed = pickle.loads(await asyncio.to_thread(pickle.dumps, tables.source(loaded).storage))
     assert renewed.settings["s3.access-key-id"] == "k2"
     assert calls == [("caller", "/t", headers)] * 2

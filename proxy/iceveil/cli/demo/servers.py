@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
 
@@ -19,14 +19,15 @@ _START_SECONDS = 90
 
 def free_ports(count: int) -> list[int]:
     """Find distinct loopback ports that are free now."""
-    with ExitStack() as stack:
-        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [each.getsockname()[1] for each in probes]
+    return [free_port() for _ in range(count)]
 
 
 def free_port() -> int:
-    """Find a loopback port that is free now."""
-    return free_ports(1)[0]
+    """Find a free loopback port, which the system will give to nobody else for a minute."""
+    with socket.create_server(("127.0.0.1", 0)) as probe, socket.create_connection(address := probe.getsockname()):
+        # The end that closes first stays in TIME_WAIT, which keeps the port for a server that asks for it by number.
+        probe.accept()[0].close()
+    return int(address[1])
 
 
 @contextmanager
