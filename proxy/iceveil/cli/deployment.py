@@ -78,7 +78,7 @@ class CommandAudit:
         entry.outcome, entry.shadow_outcome = access.outcome, explanation.shadow_outcome
         entry.warehouse, entry.reason = verdict.resource.warehouse, access.read_refusal
         entry.accessed = [audited_object(verdict.resource, explanation.table)]
-        entry.policies = list(verdict.references())
+        entry.policies = list(verdict.references)
 
     async def announce(self) -> None:
         """Put a change on record before it is made."""

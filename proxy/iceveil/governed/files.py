@@ -190,9 +190,8 @@ class Files:
             return {key: self._parts.put((owner.table, key), part) for key, part in found.items()}
 
         keys = [span.key for span in spans]
-        if len(keys) < 2 or not self._cache.store.remote:
-            return await self._workers.read(owner, partial(get, keys)) if keys else {}
-        found = await asyncio.gather(*(self._workers.read(owner, partial(get, [key])) for key in keys))
+        batches = [[key] for key in keys] if self._cache.store.remote else [keys] * bool(keys)
+        found = await asyncio.gather(*(self._workers.read(owner, partial(get, batch)) for batch in batches))
         return {key: part for parts in found for key, part in parts.items()}
 
     async def _made(self, file: FileTask, layout: Layout, owner: Owner, spans: Sequence[_Span], window: range) -> Parts:

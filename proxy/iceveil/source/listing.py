@@ -14,7 +14,7 @@ from iceveil.memory import SizedCache
 from iceveil.source.deletes import DeleteIndex, deleted_rows
 from iceveil.source.files import Source, SourceFile
 from iceveil.source.filters import BoundFilter, Pruner
-from iceveil.source.manifests import Manifest, entries_bytes, read_manifest_list, read_manifests, scope_of
+from iceveil.source.manifests import Manifest, entries_bytes, manifest_key, read_manifest_list, read_manifests, scope_of
 from iceveil.source.partitions import Specs
 from iceveil.source.rows import read_file
 from iceveil.source.schemas import (
@@ -77,7 +77,7 @@ class SnapshotFiles:
         def index() -> dict[str, SourceFile]:
             return {file.id: file for _, files in read_manifests(self._source, [manifest]) for file in files}
 
-        file = _by_id.load((scope_of(self._source), manifest, self.specs[manifest.spec_id]), index).get(source_id)
+        file = _by_id.load(manifest_key(self._source, self.specs, manifest), index).get(source_id)
         return file and self._with_deletes(file)
 
     def _with_deletes(self, file: SourceFile) -> SourceFile:

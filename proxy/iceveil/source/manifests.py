@@ -97,9 +97,7 @@ def read_manifest_list(source: Source, snapshot: Json) -> list[Manifest]:
 def read_manifests(source: Source, manifests: Sequence[Manifest]) -> Iterator[tuple[Manifest, list[SourceFile]]]:
     """The live entries of each manifest. Every path in them lies under the table's locations."""
     specs = Specs(source.table)
-
-    def key(manifest: Manifest) -> Hashable:
-        return scope_of(source), manifest, specs[manifest.spec_id]
+    key = partial(manifest_key, source, specs)
 
     def parse(manifest: Manifest, fetching: Future[pa.Buffer] | None) -> list[SourceFile]:
         content = fetching.result() if fetching else _fetched.get(key(manifest)) or _fetch(source, manifest)
@@ -117,7 +115,7 @@ def read_manifests(source: Source, manifests: Sequence[Manifest]) -> Iterator[tu
 
 def fetch_ahead(source: Source, manifest: Manifest) -> None:
     """Get a manifest's bytes, so that `read_manifests` will not wait for storage."""
-    key = scope_of(source), manifest, Specs(source.table)[manifest.spec_id]
+    key = manifest_key(source, Specs(source.table), manifest)
     if _entries.get(key) is None:
         _fetched.load(key, partial(_fetch, source, manifest))
 
@@ -139,6 +137,11 @@ def scope_of(source: Source) -> tuple[str, Locations, str | None]:
     name_mapping = source.table.name_mapping
     # Cache keys hold it, and every load of the table brings another copy.
     return source.table.uuid, source.storage.locations, name_mapping and sys.intern(name_mapping)
+
+
+def manifest_key(source: Source, specs: Specs, manifest: Manifest) -> Hashable:
+    """Stands in caches for all that settles a manifest's files."""
+    return scope_of(source), manifest, specs[manifest.spec_id]
 
 
 def file_id(location: str, file: Json, snapshot_id: int) -> str:

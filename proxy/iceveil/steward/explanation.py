@@ -129,8 +129,6 @@ class Explanation:
     @property
     def shadow_outcome(self) -> Outcome | None:
         """None if no shadow policy bears on the table."""
-        if not self.verdict.has_shadow_policies:
-            return None
         return self.verdict.shadow_outcome(self.access.outcome, is_write=False)
 
     @property
@@ -288,7 +286,7 @@ async def view_as(runtime: Runtime, viewer: Session, described: Principal, resou
         notes=[*explanation.notes, *([CATALOGS_RULES] if settings.upstream.forward_caller_token else [])],
         sample=sample,
         accessed=[accessed, *map(audited_object, mappings.looked_up)],
-        references=list(verdict.references()),
+        references=list(verdict.references),
     )
 
 

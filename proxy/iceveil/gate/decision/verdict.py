@@ -105,24 +105,23 @@ class Verdict:
         return sorted({policy.name for policy in applying if policy.shadow})
 
     @cached_property
-    def has_shadow_policies(self) -> bool:
+    def _has_shadow_policies(self) -> bool:
         """Whether any policy that was evaluated is in shadow mode."""
         return any(r.shadow for r in self.restrictions) or any(d.shadow for d in self.denials)
 
-    def shadow_outcome(self, enforced: Outcome, *, is_write: bool) -> Outcome:
-        """The outcome, were the shadow policies enforced as well."""
+    def shadow_outcome(self, enforced: Outcome, *, is_write: bool) -> Outcome | None:
+        """The outcome, were the shadow policies enforced as well. None if there are none."""
+        if not self._has_shadow_policies:
+            return None
         if enforced == "denied" or self.resolution.shadow_fault or any(d.applies for d in self.denials):
             return "denied"
         if self.resolution.shadow_applied:
             return "denied" if is_write else "restricted"
         return enforced
 
+    @cached_property
     def references(self) -> list[Json]:
         """The audit record's `policies_referenced`. Other requests share them: never change them."""
-        return self._references
-
-    @cached_property
-    def _references(self) -> list[Json]:
         name = str(self.resource)
         references = [_reference(name, denial, denial.applies, None, None) for denial in self.denials]
         for each in self.resolution.evaluations:
@@ -152,9 +151,8 @@ def enforce(
     outcome: Outcome = "denied" if refusal else "restricted" if verdict.is_restricted else "allowed"
     entry.outcome = outcome
     (entry.modified if is_write else entry.accessed).append(audited_object(verdict.resource, table))
-    entry.policies += verdict.references()
-    if verdict.has_shadow_policies:
-        shadow = verdict.shadow_outcome(outcome, is_write=is_write)
+    entry.policies += verdict.references
+    if shadow := verdict.shadow_outcome(outcome, is_write=is_write):
         entry.shadow_outcome = max(shadow, entry.shadow_outcome, key=_SEVERITY.__getitem__)
         for policy in verdict.shadow_policies if not refusal else ():
             _SHADOWED.labels(policy, shadow).inc()
